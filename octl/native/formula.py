@@ -1,0 +1,115 @@
+"""One expression that serves symbols, batches of numbers and machine-code loops."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import casadi as ca
+import numpy as np
+from numpy.typing import DTypeLike
+
+from octl.native.loop import Loop, Operand, Program
+from octl.native.point import Point
+from octl.native.table import keep, table_behind
+from octl.native.tape import Tape
+
+_INLINED_INSTRUCTIONS = 400
+
+
+class Formula:
+    """An immutable function from SX symbols `inputs` to expressions `outputs`.
+
+    Every input and output is a flat vector; a matrix is flattened row by row. Machine code is
+    made on first numerical use. `function` is the same map as a `casadi.Function`, which needs
+    no compiling and suits a handful of evaluations. A formula pickles as its `tape`.
+    """
+
+    def __init__(self, inputs: Sequence[ca.SX], outputs: Sequence[Any]) -> None:
+        symbols, values = [_flat(i) for i in inputs], [_flat(o) for o in outputs]
+        self.function = ca.Function("formula", symbols, values, {"cse": True})
+        self.input_sizes = tuple(symbol.numel() for symbol in symbols)
+        self.output_sizes = tuple(value.numel() for value in values)
+        tables = map(table_behind, self.function.find_functions())
+        self._tables = [table for table in tables if table is not None]
+
+    @classmethod
+    def from_tape(cls, tape: Tape) -> "Formula":
+        formula = cls(*tape.replay())
+        # The same instructions give the same results to the last bit.
+        formula.tape = tape
+        return formula
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula.from_tape, (self.tape,)
+
+    def __repr__(self) -> str:
+        return f"Formula({self.input_sizes} → {self.output_sizes})"
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The output, or a tuple if there are several.
+
+        If any argument is symbolic, outputs are SX columns. Otherwise arguments are arrays
+        (..., n) whose leading axes broadcast, and so are the outputs.
+        """
+        if any(isinstance(a, ca.SX) or hasattr(a, "__SX__") for a in arguments):
+            return self._apply(self.function, arguments)
+        inputs = [np.atleast_1d(np.asarray(a, dtype=float)) for a in arguments]
+        shape = np.broadcast_shapes(*(a.shape[:-1] for a in inputs))
+        outputs = tuple(np.empty((*shape, n)) for n in self.output_sizes)
+        self.bind(inputs, outputs)()
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def compactly(self, *arguments: Any) -> Any:
+        """A symbolic call that compiles a long formula once, however often it is repeated."""
+        short = self.function.n_instructions() <= _INLINED_INSTRUCTIONS
+        return self._apply(self.function if short else self._routine, arguments)
+
+    def bind(
+        self,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        *,
+        dtype: DTypeLike = np.float64,
+        relaxed: bool = False,
+        recurrent: bool = False,
+    ) -> Loop:
+        """Tie the formula to arrays once; each call of the result then costs about a microsecond.
+
+        An operand is one array (..., n), or a list of n arrays (...), one for each scalar. Any
+        views will do, such as a stencil's shifted slices, and inputs broadcast. Code is fastest
+        where the last of the axes `...` is contiguous or broadcast, and is reused for all
+        arrays that agree in that and in type. Arrays hold float64, float32, int64, int32, uint8
+        or bool; arithmetic is in `dtype`. An output may be the very view that is an input.
+
+        `relaxed` allows fused multiply-adds, and minima and maxima that may pass NaN on.
+        `recurrent` promises that outer axes are visited in order and only the last is shared
+        among threads, so binding `states[:-1]` to `states[1:]` iterates a map down the rows.
+        """
+        return Loop(self._program, inputs, outputs, dtype, relaxed, recurrent)
+
+    @cached_property
+    def point(self) -> Point:
+        """The fastest way to evaluate a single point, from Python or from Numba."""
+        return Point(self._program)
+
+    @cached_property
+    def tape(self) -> Tape:
+        return Tape.of(self.function)
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self.tape)
+
+    @cached_property
+    def _routine(self) -> ca.Function:
+        symbols = self.function.sx_in()
+        return ca.Function("routine", symbols, self.function.call(symbols), {"never_inline": True})
+
+    def _apply(self, function: ca.Function, arguments: Sequence[Any]) -> Any:
+        keep(self._tables)
+        outputs = function.call([ca.SX(a) for a in arguments])
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _flat(value: Any) -> ca.SX:
+    return ca.densify(ca.vec(ca.SX(value).T))

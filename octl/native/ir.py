@@ -1,0 +1,129 @@
+"""The vocabulary for writing LLVM IR on vectors of one width and precision."""
+
+import struct
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# NumPy's type codes, as LLVM's types and as the suffixes of its intrinsics.
+TYPES = {"d": "double", "f": "float", "i": "i32", "l": "i64", "q": "i64", "B": "i8", "?": "i8"}
+SUFFIXES = {"double": "f64", "float": "f32", "i64": "i64", "i32": "i32", "i8": "i8"}
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+@dataclass
+class Module:
+    """Definitions by name, so that each is written once."""
+
+    lanes: int
+    parts: dict[str, str] = field(default_factory=dict)
+
+    def text(self) -> str:
+        return "\n".join(self.parts.values())
+
+
+@dataclass
+class Writer:
+    """The body of one function. Values are named by strings, and are vectors of `real`."""
+
+    module: Module
+    real: str = "double"
+    lines: list[str] = field(default_factory=list)
+    stack: list[str] = field(default_factory=list)
+
+    def vector(self, element: str | None = None) -> str:
+        return f"<{self.module.lanes} x {element or self.real}>"
+
+    def emit(self, instruction: str) -> str:
+        """Append an instruction and return the name of its value."""
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def do(self, *instructions: str) -> None:
+        self.lines.extend(instructions)
+
+    def allocate(self, kind: str, count: int) -> str:
+        """Stack space, taken once on entry however often the body loops."""
+        name = f"%stack{len(self.stack)}"
+        self.stack.append(f"{name} = alloca {kind}, i64 {max(count, 1)}, align 64")
+        return name
+
+    def address(self, kind: str, base: str, index: int | str) -> str:
+        return self.emit(f"getelementptr {kind}, ptr {base}, i64 {index}")
+
+    def load(self, kind: str, base: str, index: int | str, as_kind: str | None = None) -> str:
+        """Element `index` of an array of `kind`, optionally read as another type."""
+        return self.emit(f"load {as_kind or kind}, ptr {self.address(kind, base, index)}, align 4")
+
+    def store(self, kind: str, value: str, base: str, index: int | str) -> None:
+        self.do(f"store {kind} {value}, ptr {self.address(kind, base, index)}, align 4")
+
+    def constant(self, value: float) -> str:
+        if self.real == "float":
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value))
+        return f"splat ({self.real} 0x{struct.pack('>d', value).hex()})"
+
+    def spread(self, element: str, scalar: str) -> str:
+        """A vector with `scalar` in every lane."""
+        kind = self.vector(element)
+        first = self.emit(f"insertelement {kind} poison, {element} {scalar}, i32 0")
+        order = f"{self.vector('i32')} zeroinitializer"
+        return self.emit(f"shufflevector {kind} {first}, {kind} poison, {order}")
+
+    def select(self, condition: str, a: str, b: str) -> str:
+        kind = self.vector()
+        return self.emit(f"select {self.vector('i1')} {condition}, {kind} {a}, {kind} {b}")
+
+    def compare(self, relation: str, a: str, b: str) -> str:
+        return self.emit(f"fcmp {relation} {self.vector()} {a}, {b}")
+
+    def clamp(self, value: str, lo: str, hi: str) -> str:
+        """`value` held to [lo, hi], and NaN sent to lo."""
+        above = self.select(self.compare("ogt", value, lo), value, lo)
+        return self.select(self.compare("olt", above, hi), above, hi)
+
+    def convert(self, value: str, source: str, target: str) -> str:
+        if source == target:
+            return value
+        if source.startswith("i"):
+            how = "uitofp" if source in ("i1", "i8") else "sitofp"
+        elif target.startswith("i"):
+            how = "fptoui" if target == "i8" else "fptosi"
+        else:
+            how = "fpext" if target == "double" else "fptrunc"
+        return self.emit(f"{how} {self.vector(source)} {value} to {self.vector(target)}")
+
+    def call(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        """Call a function with (type, value) pairs, declaring it unless the module defines it."""
+        kinds = ", ".join(kind for kind, _ in arguments)
+        self.module.parts.setdefault(name, f"declare {result} @{name}({kinds})")
+        text = f"call {result} @{name}({', '.join(f'{k} {v}' for k, v in arguments)})"
+        if result != "void":
+            return self.emit(text)
+        self.do(text)
+        return ""
+
+    def suffix(self, element: str | None = None) -> str:
+        return f"v{self.module.lanes}{SUFFIXES[element or self.real]}"
+
+    def intrinsic(self, name: str, *values: str) -> str:
+        kind = self.vector()
+        return self.call(kind, f"llvm.{name}.{self.suffix()}", *((kind, v) for v in values))
+
+    def gather(self, element: str, pointers: str, mask: str = "splat (i1 true)") -> str:
+        kind = self.vector(element)
+        return self.call(
+            kind,
+            f"llvm.masked.gather.{self.suffix(element)}.v{self.module.lanes}p0",
+            (self.vector("ptr"), pointers),
+            ("i32", "1"),
+            (self.vector("i1"), mask),
+            (kind, "zeroinitializer"),
+        )
+
+    def define(self, name: str, result: str, parameters: str, linkage: str = "internal") -> None:
+        body = "\n".join(["entry:", *self.stack, *self.lines])
+        header = f"define {linkage} {result} @{name}({parameters}) {ATTRIBUTES}"
+        self.module.parts[name] = f"{header} {{\n{body}\n}}"

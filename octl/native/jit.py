@@ -1,0 +1,63 @@
+"""Numba, for loops that are not formulas. Importing this module imports Numba."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import event
+from numba.extending import intrinsic
+
+from octl.native.compiler import add_compile_seconds
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile on first use and cache on disk. The code releases the GIL, for `parallel`.
+
+    Division by zero gives inf or NaN, as in NumPy. Ctrl-C is seen only between calls.
+    """
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+@intrinsic
+def evaluate(typing: Any, handle: Any, inputs: Any, outputs: Any) -> Any:
+    """In jitted code, `evaluate(formula.point.handle, inputs, outputs)` runs a formula once.
+
+    Both arrays are contiguous float64, with the formula's inputs and outputs laid end to end.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = ir.IntType(8).as_pointer()
+        arrays = [
+            builder.bitcast(context.make_array(kind)(context, builder, value).data, pointer)
+            for kind, value in zip(signature.args[1:], values[1:], strict=True)
+        ]
+        kind = ir.FunctionType(ir.VoidType(), [pointer] * 3).as_pointer()
+        main = builder.inttoptr(builder.extract_value(values[0], 0), kind)
+        builder.call(
+            main, [*arrays, builder.inttoptr(builder.extract_value(values[0], 1), pointer)]
+        )
+        return context.get_dummy_value()
+
+    return numba.void(handle, inputs, outputs), generate
+
+
+class _Stopwatch(event.Listener, threading.local):
+    """Counts the time under Numba's compiler lock, which loading from its cache takes too."""
+
+    depth, started = 0, 0.0
+
+    def on_start(self, _: Any) -> None:
+        if self.depth == 0:
+            self.started = time.perf_counter()
+        self.depth += 1
+
+    def on_end(self, _: Any) -> None:
+        self.depth -= 1
+        if self.depth == 0:
+            add_compile_seconds(time.perf_counter() - self.started)
+
+
+event.register("numba:compiler_lock", _Stopwatch())
