@@ -1,0 +1,1 @@
+"""Statements, trajectories, policies, the simulator and the protocol that methods follow."""

@@ -1,0 +1,61 @@
+"""Checks on the numbers and words that users pass as settings."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from octl.core.errors import ModelError, TooLargeError, unknown
+
+
+def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:
+    """`value` as a float above zero, or at zero or infinity if those are allowed."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (number >= 0 if zero else number > 0) or (math.isinf(number) and not infinite):
+        wanted = f"{'' if infinite else 'finite '}number {'of at least' if zero else 'above'} 0"
+        raise ModelError(f"`{name}` must be a {wanted}, but is {value!r}.")
+    return number
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int of at least `least`. A float such as 1e6 will do."""
+    exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not exact or isinstance(value, bool) or value < least:
+        raise ModelError(f"`{name}` must be a whole number of at least {least}, but is {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ModelError(unknown(value, name, choices))
+    return value
+
+
+def numbers(what: str, value: Any, *, finite: bool = False) -> np.ndarray:
+    """A read-only float copy of `value`, free of NaN. `what` opens the message."""
+    try:
+        array = np.array(value, dtype=float)
+    except (TypeError, ValueError):
+        raise ModelError(f"{what} must be a number or an array of numbers: {value!r}.") from None
+    if not (np.isfinite(array) if finite else ~np.isnan(array)).all():
+        raise ModelError(f"{what} must {'be finite' if finite else 'not be NaN'}: {value!r}.")
+    array.flags.writeable = False
+    return array
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Raise TooLargeError unless `size` bytes are free. Call it before allocating them."""
+    if size < 1e8:
+        return
+    import psutil
+
+    if size > (free := psutil.virtual_memory().available):
+        raise TooLargeError(
+            f"{what} would need {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            f"{remedy}"
+        )

@@ -1,0 +1,170 @@
+"""A continuous problem under a zero-order hold."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import one_of, positive, whole
+from octl.core.errors import ModelError
+from octl.core.model import Model, Symbols
+from octl.core.problem import Problem
+from octl.core.runge_kutta import EULER, MIDPOINT, RK4, RungeKutta
+from octl.core.tracing import Traced, reads
+from octl.native import Formula
+
+Statement = TypeVar("Statement", Problem, Model)
+# Rates of accrual at (t, x), and a step: (next state, what accrued) from (t, x) over h.
+Rates = Callable[[ca.SX, ca.SX], ca.SX]
+Step = Callable[[ca.SX, ca.SX], tuple[ca.SX, ca.SX]]
+
+_TABLEAUX = {"euler": EULER, "midpoint": MIDPOINT, "rk4": RK4}
+SCHEMES = (*_TABLEAUX, "semi-implicit", "exact")
+
+
+def discretize(
+    problem: Statement,
+    dt: float,
+    *,
+    scheme: str = "rk4",
+    cost: str = "integrated",
+    substeps: int = 1,
+) -> Statement:
+    """The discrete-time `Problem`, or `Model`, in which each control is held for `dt`.
+
+    `scheme`, applied `substeps` times in each step, is "rk4", "midpoint", "euler",
+    "semi-implicit" (Euler with velocities first, then positions from the new velocities) or
+    "exact" (the matrix exponential, for linear models). The cost of a step is ∫₀^dt e^(−ρs) ℓ ds
+    along it, or with `cost="sampled"` the textbook's ℓ·dt; `integrals` follow suit. Noise becomes
+    σ√dt. Constraints and the target are then checked at the steps only.
+
+    Raises ModelError if the scheme does not suit the model or a fixed horizon is not a whole
+    number of steps. A statement that already has this `dt` is returned as it is.
+    """
+    dt, substeps = positive("dt", dt), whole("substeps", substeps)
+    one_of("scheme", scheme, SCHEMES), one_of("`cost` option", cost, ("integrated", "sampled"))
+    model = problem if isinstance(problem, Model) else problem.model
+    if model.dt is not None:
+        if not math.isclose(model.dt, dt):
+            raise ModelError(f"The model already steps by dt = {model.dt:g}, not by {dt:g}.")
+        return problem
+    s = model.symbols()
+
+    def rates(t: ca.SX, x: ca.SX) -> ca.SX:
+        if isinstance(problem, Model):
+            return ca.SX(0, 1)
+        at = t, x, s.u, s.p, s.d
+        running = problem.running_cost(*at) * ca.exp(-problem.discount_rate * (t - s.t))
+        return ca.vertcat(running, *(integral.function(*at) for integral in problem.integrals))
+
+    h = dt / substeps
+    if scheme in _TABLEAUX:
+        step = _runge_kutta(_TABLEAUX[scheme], model, s, rates, h)
+    else:
+        step = (_exact if scheme == "exact" else _semi_implicit)(model, s, rates, h)
+    x, accrued = s.x, 0
+    for k in range(substeps):
+        x, gained = step(s.t + k * h, x)
+        accrued += gained
+    accrued = accrued if cost == "integrated" else dt * rates(s.t, s.x)
+
+    def traced(expression: ca.SX, like: Traced) -> Traced:
+        # (t + h) − t cancels only here, where t is otherwise absent.
+        timed = model.dynamics.uses("t") or like.uses("t")
+        expression = expression if timed else ca.substitute(expression, s.t, ca.SX(0))
+        return like.replace(formula=Formula(s, [expression]))
+
+    noise = model.noise and traced(math.sqrt(dt) * model.noise(*s), model.noise)
+    stepped = model.replace(dynamics=traced(x, model.dynamics), noise=noise, dt=dt)
+    if isinstance(problem, Model):
+        return stepped
+    running, *others = ca.vertsplit(accrued)
+    return problem.replace(
+        model=stepped,
+        running_cost=traced(running, problem.running_cost),
+        integrals=[
+            (traced(total, i.function), i.lo, i.hi)
+            for total, i in zip(others, problem.integrals, strict=True)
+        ],
+    )
+
+
+def _runge_kutta(tableau: RungeKutta, model: Model, s: Symbols, rates: Rates, h: float) -> Step:
+    n = model.states.size
+
+    def slope(t: ca.SX, z: ca.SX) -> ca.SX:
+        return ca.vertcat(model.dynamics(t, z[:n], s.u, s.p, s.d), rates(t, z[:n]))
+
+    def step(t: ca.SX, x: ca.SX) -> tuple[ca.SX, ca.SX]:
+        z = tableau.step(slope, t, ca.vertcat(x, ca.SX.zeros(rates(t, x).numel())), h)
+        return z[:n], z[n:, 0]
+
+    return step
+
+
+def _semi_implicit(model: Model, s: Symbols, rates: Rates, h: float) -> Step:
+    # A position's rate is a multiple of one other state, which is not itself a position.
+    on_x, on_u = reads(f := model.dynamics(*s), [s.x, ca.vertcat(s.u, s.t, s.d), s.p])[:2]
+    positions = np.zeros(len(on_x), bool)
+    for i in np.flatnonzero((on_x.sum(axis=1) == 1) & ~on_x.diagonal() & ~on_u.any(axis=1)):
+        positions[i] = ca.is_linear(f[i], s.x) and not positions[on_x[i]].any()
+    if not positions.any():
+        raise ModelError(
+            'The "semi-implicit" scheme needs positions whose derivatives are other states, as in '
+            'x\' = v, and this model has none. Use scheme="euler".'
+        )
+
+    def step(t: ca.SX, x: ca.SX) -> tuple[ca.SX, ca.SX]:
+        y = x
+        for moving in (~positions, positions):
+            y = y + h * ca.DM(moving.astype(float)) * model.dynamics(t, y, s.u, s.p, s.d)
+        return y, h * rates(t, x)
+
+    return step
+
+
+def _exact(model: Model, s: Symbols, rates: Rates, h: float) -> Step:
+    f, n = model.dynamics(*s), model.states.size
+    a, forcing = ca.jacobian(f, s.x), ca.substitute(f, s.x, ca.SX.zeros(n))
+    varying = reads(ca.vec(a), [ca.vertcat(s.t, s.x, s.u, s.d), s.p])[0].any()
+    check = ca.Function("check", list(s), [f - a @ s.x - forcing, f, ca.norm_inf(a) * n])
+    # Steps such as sign(x) have a constant Jacobian too, so try some points.
+    rng = np.random.default_rng(0)
+    x, u, d = (rng.normal(size=(v.numel(), 8)) * np.logspace(-2, 3, 8) for v in (s.x, s.u, s.d))
+    gap, size, norm = (value.full() for value in check.map(8)(0, x, u, model.p, d))
+    if varying or model.dynamics.uses("t") or (np.abs(gap) > 1e-9 * np.abs(size).max()).any():
+        raise ModelError(
+            'The "exact" scheme needs dynamics that are linear in the state and do not depend on '
+            'time. Use scheme="rk4", or linearise the model first.'
+        )
+    halvings = max(0, math.ceil(math.log2(max(4 * h * norm.max(), 1))))
+    nodes, weights = np.polynomial.legendre.leggauss(6)
+    # Panels that double in length follow fast transients at little cost.
+    edges = [0, *(h / 2**k for k in range(max(halvings - 2, 0), -1, -1))]
+
+    def flow(x: ca.SX, time: float) -> ca.SX:
+        return x + _exponential_integral(a, time, halvings) @ (a @ x + forcing)
+
+    def step(t: ca.SX, x: ca.SX) -> tuple[ca.SX, ca.SX]:
+        accrued: Any = 0
+        for start, end in zip(edges, edges[1:], strict=False):
+            for node, weight in zip(nodes, weights, strict=True):
+                time = start + (end - start) * (node + 1) / 2
+                accrued += (end - start) / 2 * weight * rates(t + time, flow(x, time))
+        return flow(x, h), accrued
+
+    return step
+
+
+def _exponential_integral(a: ca.SX, time: float, halvings: int) -> ca.SX:
+    """∫₀^time e^(as) ds, by Taylor's series and doubling, so that parameters stay symbols."""
+    h, identity = time / 2**halvings, ca.SX.eye(a.shape[0])
+    total = identity
+    for k in range(16, 1, -1):
+        total = identity + h / k * a @ total
+    total = h * total
+    for _ in range(halvings):
+        total = total @ (2 * identity + a @ total)
+    return total

@@ -1,0 +1,47 @@
+"""What octl raises. A message gives the cause in the user's names, the numbers, then a remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that octl raises."""
+
+
+class ModelError(Error, ValueError):
+    """A statement, a setting or an argument is wrong."""
+
+
+class UnsupportedError(ModelError):
+    """A method cannot honour a part of the statement."""
+
+
+class TooLargeError(ModelError):
+    """The work would need more memory than the machine has free."""
+
+
+class OutsideGridError(Error, ValueError):
+    """A value or control was asked for outside the grid it was computed on."""
+
+
+class SolveError(Error, RuntimeError):
+    """A method did not reach its tolerance. `last` holds its last iterate, which is no answer."""
+
+    def __init__(self, message: str, last: Any = None) -> None:
+        super().__init__(message)
+        self.last = last
+
+
+def listing(names: Iterable[object]) -> str:
+    """Names in backquotes, for a message."""
+    return ", ".join(f"`{name}`" for name in names) or "none"
+
+
+def unknown(name: object, kind: str, known: Iterable[str]) -> str:
+    """The message for a `name` that is not among the `known` names of its `kind`."""
+    known = list(known)
+    folded = {k.lower(): k for k in known}
+    close = get_close_matches(str(name).lower(), folded, n=1)
+    hint = f" Did you mean `{folded[close[0]]}`?" if close else ""
+    return f"There is no {kind} `{name}`; the choices are {listing(known)}.{hint}"

@@ -1,0 +1,34 @@
+"""The parts that a statement may have and a method may support."""
+
+from enum import Enum
+
+
+class Feature(Enum):
+    """Each value completes the sentence "The method cannot handle …"."""
+
+    # What kind of thing is solved. Every statement has exactly one of these.
+    PROBLEM = "a Problem"
+    PHASES = "Phases"
+    REACHABILITY = "Reachability"
+    MDP = "an MDP"
+    ENVIRONMENT = "a Gymnasium environment"
+
+    FINITE_HORIZON = "a fixed, finite horizon"
+    INFINITE_HORIZON = "an infinite horizon"
+    FREE_HORIZON = "a free horizon"
+    DISCRETE_TIME = "a discrete-time model"
+    TIME_VARYING = "dependence on time"
+    NOISE = "noise"
+    DISTURBANCES = "disturbances"
+    FREE_PARAMETERS = "free parameters"
+    CONTROL_BOUNDS = "bounds on controls"
+    STATE_BOUNDS = "bounds on states"
+    STATE_CONSTRAINTS = "constraints on states"
+    CONTROL_CONSTRAINTS = "constraints on controls"
+    MIXED_CONSTRAINTS = "constraints that mix states and controls"
+    PATH_EQUALITIES = "equalities along the path"
+    FINAL_STATE = "a `final` state at a fixed time"
+    FINAL_ARRIVAL = "a `final` state at a free time"
+    TARGET = "a `target` set"
+    BOUNDARY = "`boundary` conditions, or a cost on `x0`"
+    INTEGRALS = "integral constraints"

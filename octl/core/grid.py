@@ -1,0 +1,240 @@
+"""Uniform grids over a model's states."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import numbers, require_memory, whole
+from octl.core.errors import ModelError, listing, unknown
+from octl.core.frozen import Frozen
+from octl.core.model import Model
+from octl.core.space import Space
+from octl.core.variables import interval
+from octl.native import Formula, Table
+
+# The box is closed, so rounding must not put its own corners outside. In cells.
+_SLACK = 1e-9
+
+
+class Grid(Frozen):
+    """Evenly spaced nodes along each state: `Grid(model, theta=200, omega=(-9, 9, 201))`.
+
+    `name=(lo, hi, n)` has n nodes, both ends included. `name=n` takes the ends from the state's
+    span, else its bounds. An angle has n nodes on [−π, π), and wraps. For a vector state, give
+    one such entry for all its components, or a list with one each. `Grid(model, n)` gives n
+    nodes to every state not named.
+
+    Arrays of values have shape `shape`, with axes in the order of the states. Raises ModelError.
+    """
+
+    states: Space
+    lo: np.ndarray
+    hi: np.ndarray
+    shape: tuple[int, ...]
+
+    def __init__(self, model: Model | Space, nodes: int | None = None, /, **axes: Any) -> None:
+        states = getattr(getattr(model, "model", model), "states", model)
+        if not isinstance(states, Space):
+            raise ModelError(f"A Grid's first argument must be an octl.Model, not {model!r}.")
+        entries: list[Any] = [nodes] * states.size
+        for name, entry in axes.items():
+            if name not in states.places:
+                raise ModelError(f"In Grid: {unknown(name, 'state', states)}")
+            places = np.atleast_1d(np.arange(states.size)[states.places[name]])
+            listed = isinstance(entry, list) and len(entry) == len(places) > 1
+            for k, i in enumerate(places):
+                entries[i] = entry[k] if listed else entry
+        if missing := [k for k, e in zip(states.labels, entries, strict=True) if e is None]:
+            raise ModelError(f"The grid has no axis for {listing(missing)}. Add name=(lo, hi, n).")
+        lo, hi, shape = zip(*(_axis(states, i, e) for i, e in enumerate(entries)), strict=True)
+        self._set(states=states, lo=numbers("lo", lo), hi=numbers("hi", hi), shape=shape)
+
+    def __repr__(self) -> str:
+        axes = [f"{k}=({lo:.4g}, {hi:.4g}, {n})" for k, (lo, hi, n) in self._arguments().items()]
+        return f"Grid({', '.join(axes)})"
+
+    def replace(self, /, **axes: Any) -> "Grid":
+        """A copy with some axes changed. `name=n` keeps that axis's ends."""
+        kept = self._arguments()
+        changed = {
+            k: (*kept[k][:2], v) if k in kept and np.isscalar(v) else v for k, v in axes.items()
+        }
+        return Grid(self.states, **kept | changed)
+
+    def resized(self, shape: Sequence[int]) -> "Grid":
+        """The same box with `shape` nodes."""
+        return self.replace(**dict(zip(self.states.labels, map(int, shape), strict=True)))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def periodic(self) -> np.ndarray:
+        return self.states.periodic
+
+    @cached_property
+    def spacing(self) -> np.ndarray:
+        return (self.hi - self.lo) / (np.array(self.shape, float) - ~self.periodic)
+
+    @cached_property
+    def axes(self) -> tuple[np.ndarray, ...]:
+        """The nodes' coordinates along each axis."""
+        axes = zip(self.lo, self.hi, self.shape, self.periodic, strict=True)
+        return tuple(np.linspace(lo, hi, n, endpoint=not wraps) for lo, hi, n, wraps in axes)
+
+    @property
+    def mesh(self) -> list[np.ndarray]:
+        """`axes`, shaped to broadcast to `shape`: an operand for `Formula.bind`."""
+        return list(np.meshgrid(*self.axes, indexing="ij", sparse=True))
+
+    @property
+    def nodes(self) -> np.ndarray:
+        """Every node, (*shape, states)."""
+        require_memory(8 * self.size * self.ndim, f"The nodes of {self!r}", "Use fewer nodes.")
+        return np.stack(np.broadcast_arrays(*self.mesh), axis=-1)
+
+    def contains(self, x: Any) -> Any:
+        """Whether x is in the closed box: booleans for (..., states), or 0 or 1 for an SX."""
+        lo = np.where(self.periodic, -np.inf, self.lo - _SLACK * self.spacing)
+        hi = np.where(self.periodic, np.inf, self.hi + _SLACK * self.spacing)
+        if isinstance(x, ca.SX):
+            return ca.logic_all(ca.logic_and(x > lo, x < hi))
+        x = self.states.array(x)
+        return ((x > lo) & (x < hi)).all(axis=-1)
+
+    def cell(self, x: ca.SX) -> list[tuple[ca.SX, ca.SX, ca.SX]]:
+        """For each axis: the nodes below and above x, and the fraction of the way between.
+
+        Angles wrap, and a point outside the box counts as the nearest point on it.
+        """
+        cells = []
+        for i, n in enumerate(self.shape):
+            position = (x[i] - self.lo[i]) * (1 / self.spacing[i])
+            if self.periodic[i]:
+                position -= n * ca.floor(position / n)
+            last = n - (not self.periodic[i])
+            position = ca.fmin(ca.fmax(position, 0), last)
+            below = ca.fmin(ca.floor(position), last - 1)
+            above = (below + 1) * (below < n - 1) if self.periodic[i] else below + 1
+            cells.append((below, above, position - below))
+        return cells
+
+    def corners(self, x: ca.SX) -> list[tuple[ca.SX, ca.SX]]:
+        """(flat index, multilinear weight) for each of the 2ⁿ nodes round x."""
+        corners = [(ca.SX(0), ca.SX(1))]
+        for n, (below, above, fraction) in zip(self.shape, self.cell(x), strict=True):
+            sides = (below, 1 - fraction), (above, fraction)
+            corners = [(index * n + k, weight * w) for index, weight in corners for k, w in sides]
+        return corners
+
+    def lookup(self, table: Table, x: ca.SX, offset: Any = 0) -> ca.SX:
+        """Multilinear interpolation at x of the rows of `table` from `offset` on, one a node.
+
+        A node of no weight has no say, so an infinite neighbour leaves a node's value finite.
+        """
+        total = ca.SX.zeros(table.data.shape[1])
+        for index, weight in self.corners(x):
+            row = table[offset + index]
+            total += ca.if_else(
+                ca.logic_or(weight > _SLACK, ca.fabs(row) < np.inf), weight * row, 0
+            )
+        return total
+
+    def check_fits(self, model: Model, *functions: tuple[str, Any]) -> None:
+        """Raise ModelError unless the grid is over `model`'s states and its angles are periodic.
+
+        The dynamics and noise are checked, and each (name, `Traced` or `Set` or None) given.
+        """
+        states = model.states
+        if states.labels != self.states.labels or (states.periodic != self.periodic).any():
+            raise ModelError(
+                f"The grid is over {self.states!r}, but the model's states are {states!r}. "
+                "Make the grid from this model."
+            )
+        if not self.periodic.any():
+            return
+        at = _probe(self, model)
+        for role, function in (("dynamics", model.dynamics), ("noise", model.noise), *functions):
+            if function is not None:
+                steps = role == "dynamics" and model.dt is not None
+                _check_periodic(states, role, getattr(function, "clauses", function), at, steps)
+
+    def _arguments(self) -> dict[str, Any]:
+        ends = zip(self.lo.tolist(), self.hi.tolist(), self.shape, strict=True)
+        return dict(zip(self.states.labels, ends, strict=True))
+
+
+def _axis(states: Space, i: int, entry: Any) -> tuple[float, float, int]:
+    name = states.labels[i]
+    if np.isscalar(entry):
+        if not np.isfinite(states.span.hi[i] - states.span.lo[i]):
+            raise ModelError(
+                f"The state `{name}` has no span and no bounds, so its axis needs ends: "
+                f"{name}=(lo, hi, {entry})."
+            )
+        entry = states.span.lo[i], states.span.hi[i], entry
+    if not np.iterable(entry) or len(entry) != 3:
+        raise ModelError(f"The axis for `{name}` must be n or (lo, hi, n), not {entry!r}.")
+    lo, hi = map(float, interval(f"The axis for `{name}`", entry[:2]))
+    if not 0 < hi - lo < math.inf:
+        raise ModelError(f"The axis for `{name}` must have a finite, non-zero width: {entry!r}.")
+    if states.periodic[i] and not math.isclose(hi - lo, 2 * math.pi, rel_tol=1e-6):
+        raise ModelError(
+            f"`{name}` is an Angle, so its axis is one whole turn. Write {name}={entry[2]}, or "
+            "declare it as Real to cover only part of a turn."
+        )
+    if lo >= states.hi[i] or hi <= states.lo[i]:
+        raise ModelError(
+            f"The axis for `{name}`, [{lo:g}, {hi:g}], lies outside its bounds "
+            f"[{states.lo[i]:g}, {states.hi[i]:g}]."
+        )
+    return (
+        lo,
+        lo + 2 * math.pi if states.periodic[i] else hi,
+        whole(f"nodes of {name}", entry[2], 2),
+    )
+
+
+def _probe(grid: Grid, model: Model) -> dict[str, np.ndarray]:
+    """A few fixed, irregular points for each argument, one a column."""
+    rng = np.random.default_rng(0)
+
+    def within(lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
+        lo = np.where(np.isfinite(lo), lo, np.minimum(hi, 1) - 2)
+        return rng.uniform(lo, np.where(np.isfinite(hi), hi, lo + 2), (24, len(lo))).T
+
+    x = within(grid.lo, grid.hi)
+    at = {"t": within(np.zeros(1), np.ones(1)), "x": x, "x0": x, "p": within(model.p, model.p)}
+    return at | {"u": within(*model.controls.span), "d": within(*model.disturbances.span)}
+
+
+def _check_periodic(
+    states: Space, role: str, function: Any, at: dict[str, np.ndarray], steps: bool
+) -> None:
+    formula: Formula = function.formula
+
+    def values(x: np.ndarray) -> np.ndarray:
+        arguments = [(at | {"x": x})[argument] for argument in function.signature]
+        return formula.function.map(x.shape[1])(*arguments).full().T
+
+    here = values(at["x"])
+    for i in np.flatnonzero(states.periodic):
+        turned = values(at["x"] + 2 * math.pi * np.eye(states.size)[:, [i]])
+        with np.errstate(invalid="ignore"):
+            gap = states.difference(turned, here) if steps else turned - here
+            if (np.abs(gap) > 1e-9 * np.abs(np.nan_to_num(here)).max(axis=0, initial=0)).any():
+                name = states.labels[i]
+                raise ModelError(
+                    f"`{role}` changes when the angle `{name}` gains a whole turn, so it cannot "
+                    f"live on a grid that wraps. Write octl.wrap(x.{name}) in place of x.{name}, "
+                    "or octl.wrap(x." + name + " - goal) for a distance, or declare it as Real."
+                )

@@ -1,0 +1,80 @@
+"""What every method and every solution has."""
+
+import time
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from octl.core.errors import ModelError, UnsupportedError
+from octl.core.features import Feature
+from octl.core.frozen import Frozen
+from octl.native.compiler import compile_seconds
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Solution(Frozen):
+    """An answer that met its method's tolerance.
+
+    Every subclass has `policy(x, t=0)` and `error`, as fields or properties. `error` is
+    absolute, in units of cost, against the statement passed to `solve`, or None if unknown;
+    `error_is_bound` says whether it is proven. `seconds` is the wall time of the solve, of which
+    `compile_seconds` went on making or loading machine code.
+    """
+
+    seconds: float = field(default=0.0, kw_only=True, repr=False)
+    compile_seconds: float = field(default=0.0, kw_only=True, repr=False)
+    error_is_bound: bool = field(default=False, kw_only=True, repr=False)
+
+    def plot(self, ax: "Axes | None" = None) -> Any:
+        """Draw the solution and return the axes."""
+        raise NotImplementedError
+
+
+class Method(Frozen):
+    """Settings for one way to solve. A subclass lists what it `supports` and defines `run`."""
+
+    supports: ClassVar[frozenset[Feature]] = frozenset()
+
+    def check(self, statement: Any) -> None:
+        """Raise UnsupportedError if a part of `statement` could not be honoured."""
+        missing = features_of(statement) - self.supports
+        # Of the wrong kind of statement, there is no more to say.
+        if parts := [f.value for f in Feature if f in (missing & KINDS or missing)]:
+            raise UnsupportedError(f"{type(self).__name__} cannot handle {'; '.join(parts)}.")
+
+    def run(self, statement: Any) -> Solution:
+        """Solve a statement that passed `check`, or raise SolveError."""
+        raise NotImplementedError
+
+
+KINDS = frozenset(
+    {Feature.PROBLEM, Feature.PHASES, Feature.REACHABILITY, Feature.MDP, Feature.ENVIRONMENT}
+)
+
+
+def features_of(statement: Any) -> frozenset[Feature]:
+    """A statement's features. Anything with `reset` and `step` is an environment."""
+    if hasattr(statement, "reset") and hasattr(statement, "step"):
+        return frozenset({Feature.ENVIRONMENT})
+    features = getattr(statement, "features", None)
+    if not isinstance(features, frozenset) or not features & KINDS:
+        raise ModelError(
+            "Only a Problem, Phases, Reachability, an MDP or a Gymnasium environment can be "
+            f"solved, but this is {statement!r}."
+        )
+    return features
+
+
+def solve(statement: Any, method: Method) -> Any:
+    """Check that `method` can honour `statement`, run it, and time it."""
+    if not isinstance(method, Method):
+        call = f" Call it: {method.__name__}(...)." if isinstance(method, type) else ""
+        raise ModelError(f"The method must be one such as octl.HJB(grid), not {method!r}.{call}")
+    method.check(statement)
+    started, compiling = time.perf_counter(), compile_seconds()
+    solution = method.run(statement)
+    solution._set(
+        seconds=time.perf_counter() - started, compile_seconds=compile_seconds() - compiling
+    )
+    return solution

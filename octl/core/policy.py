@@ -1,0 +1,130 @@
+"""Controls and values as functions of the state, in machine code."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import one_of, positive
+from octl.core.errors import ModelError, OutsideGridError
+from octl.core.frozen import Frozen
+from octl.core.grid import Grid
+from octl.core.model import Model
+from octl.core.space import Space
+from octl.core.symbolic import Named, Symbolic, is_symbolic
+from octl.core.symbolic_numpy import as_casadi
+from octl.core.tracing import flat, one_each, trace
+from octl.native import Formula, Table
+
+
+class StateFunction(Frozen):
+    """A `formula` of (t, x), valid on `domain` if it has one."""
+
+    states: Space
+    formula: Formula
+    domain: Grid | None
+
+    def _evaluate(self, x: Any, t: Any, outside: str) -> Any:
+        """(..., outputs) for numbers, or an SX column for symbols."""
+        try:
+            x = self.states.array(x)
+        except ModelError:
+            if not is_symbolic(x):
+                raise
+            return self.formula(as_casadi(t), as_casadi(flat(x)))
+        if x.ndim == 1 and isinstance(t, float | int):
+            result = self._checked.point([t, *x.tolist()])
+            if result[-1]:
+                return result[:-1]
+        elif is_symbolic(t):
+            return self.formula(as_casadi(t), x)
+        values, valid = self._checked(np.asarray(t, float)[..., None], x)
+        if one_of("`outside` option", outside, ("raise", "clip")) == "raise" and not valid.all():
+            self._refuse(
+                np.broadcast_to(x, (*valid.shape[:-1], x.shape[-1]))[valid[..., 0] == 0][0]
+            )
+        return values
+
+    @cached_property
+    def _checked(self) -> Formula:
+        t, x = self.formula.function.sx_in()
+        valid = self.domain.contains(x) if self.domain else ca.logic_all(ca.fabs(x) < np.inf)
+        return Formula([t, x], [self.formula(t, x), valid])
+
+    def _refuse(self, x: np.ndarray) -> None:
+        if self.domain is None or not np.isfinite(x).all():
+            raise ModelError(f"The state must be finite, but is {self.states.describe(x)}.")
+        lo, hi = self.domain.lo, self.domain.hi
+        i = np.argmax(np.maximum(lo - x, x - hi) / (hi - lo) * ~self.domain.periodic)
+        name = self.states.labels[i]
+        raise OutsideGridError(
+            f"The state `{name}` is {x[i]:.6g}, but this {type(self).__name__.lower()} was "
+            f"computed only for `{name}` in [{lo[i]:g}, {hi[i]:g}].\nWiden the grid for `{name}` "
+            'and solve again, or pass outside="clip" to use the nearest edge, which may be far off.'
+        )
+
+
+class Value(StateFunction):
+    """The cost to go from x at time t, discounted to t. A formula should clip x to its domain."""
+
+    @classmethod
+    def on_grid(cls, grid: Grid, values: np.ndarray) -> Self:
+        """The multilinear interpolant of `values`, which has the grid's shape."""
+        t, x, table = ca.SX.sym("t"), ca.SX.sym("x", grid.ndim), Table(values.reshape(grid.size))
+        return cls(grid.states, Formula([t, x], [grid.lookup(table, x)]), grid)
+
+    def __call__(self, x: Any, t: Any = 0.0, *, outside: str = "raise") -> Any:
+        """Shape (...) for x of shape (..., states). Raises OutsideGridError off the domain."""
+        result = self._evaluate(x, t, outside)
+        return result[..., 0][()] if isinstance(result, np.ndarray) else Symbolic(result)
+
+    def __repr__(self) -> str:
+        return f"Value({', '.join(self.states)})"
+
+
+class Policy(StateFunction):
+    """A control law that runs as machine code: `Policy(model, lambda x: -2 * x.omega)`.
+
+    `function` takes any of `t, x, p` and returns one value for each control, or is a `Formula`
+    of (t, x). `period` is how long `simulate` holds each control: 0 for continuous feedback,
+    None to leave it to the simulator. Outside `domain`, a grid, the policy is not valid.
+
+    `simulate` also takes any Python callable, more slowly. One with state may have `reset()`,
+    and any may have `period` and `domain`.
+    """
+
+    controls: Space
+    period: float | None
+
+    def __init__(
+        self,
+        model: Model,
+        function: Any,
+        *,
+        period: float | None = None,
+        domain: Grid | None = None,
+    ) -> None:
+        if not isinstance(function, Formula):
+            shape = one_each(model.controls.layout, "control")
+            law = trace(function, "policy", model.signature("t x p"), shape)
+            t, x, *_ = model.symbols()
+            function = Formula([t, x], [law(t, x, model.p)])
+        period = None if period is None else positive("period", period, zero=True)
+        self._set(states=model.states, controls=model.controls)
+        self._set(formula=function, period=period, domain=domain)
+
+    def __call__(self, x: Any, t: Any = 0.0, *, outside: str = "raise") -> Any:
+        """(..., controls) for x of shape (..., states). Raises OutsideGridError off the domain."""
+        result = self._evaluate(x, t, outside)
+        if isinstance(result, np.ndarray):
+            return result
+        return Named(result, self.controls.layout, "control")
+
+    def __repr__(self) -> str:
+        return f"Policy({', '.join(self.states)} → {', '.join(self.controls)})"
+
+    def replace(self, **changes: Any) -> "Policy":
+        """A copy with another `period` or `domain`."""
+        arguments = {"function": self.formula, "period": self.period, "domain": self.domain}
+        return Policy(self, **arguments | changes)  # type: ignore[arg-type]

@@ -1,0 +1,232 @@
+"""Named variables laid end to end in one vector."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import numbers
+from octl.core.errors import ModelError, listing, unknown
+from octl.core.frozen import Frozen, FrozenDict
+from octl.core.variables import Angle, Real, interval, wrap
+
+# Name → the shape of that variable, in order. Scalars have shape ().
+Layout = Mapping[str, tuple[int, ...]]
+
+
+class Box(NamedTuple):
+    """Lower and upper limits on each component; infinite where there is none."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+
+
+class Space(Frozen, Mapping[str, Real | Angle]):
+    """A model's states, controls or disturbances: a mapping from name to `Real` or `Angle`.
+
+    `size` counts scalar components, which `labels`, `lo`, `hi`, `span` and `periodic` describe.
+    `kind` is the word for one of them in messages.
+    """
+
+    kind: str
+    variables: FrozenDict
+
+    @classmethod
+    def of(cls, kind: str, declared: Any) -> "Space":
+        """From a dict of variables or (lo, hi) pairs, or a list of names. Raises ModelError."""
+        if isinstance(declared, str):
+            declared = [declared]
+        if isinstance(declared, set | frozenset) or not np.iterable(declared):
+            raise ModelError(
+                f"`{kind}s` must be a list of names or a dict of octl.Real and octl.Angle, "
+                f"not {declared!r}."
+            )
+        variables = {}
+        for name in declared:
+            check_name(kind, name)
+            if name in variables:
+                raise ModelError(f"The {kind} `{name}` is named twice.")
+            variable = declared[name] if isinstance(declared, Mapping) else Real()
+            if isinstance(variable, tuple | list) and len(variable) == 2:
+                variable = Real(*variable)
+            if not isinstance(variable, Real | Angle):
+                raise ModelError(
+                    f"The {kind} `{name}` must be octl.Real(...) or octl.Angle(), not {variable!r}."
+                )
+            variables[name] = _detached(name, variable)
+        return cls(kind, FrozenDict(variables))
+
+    def __getitem__(self, name: str) -> Real | Angle:
+        return self.variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    @cached_property
+    def layout(self) -> Layout:
+        sizes = {name: getattr(variable, "size", 1) for name, variable in self.items()}
+        return {name: () if size == 1 else (size,) for name, size in sizes.items()}
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each component: `theta`, or `q[0]` within a vector."""
+        return labels_of(self.layout)
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.labels)
+
+    @property
+    def lo(self) -> np.ndarray:
+        return self._ranges[0]
+
+    @property
+    def hi(self) -> np.ndarray:
+        return self._ranges[1]
+
+    @property
+    def span(self) -> Box:
+        """The typical range of each component, else its bounds, which may be infinite."""
+        return Box(self._ranges[2], self._ranges[3])
+
+    @cached_property
+    def periodic(self) -> np.ndarray:
+        """Whether each component is an angle."""
+        return np.array([isinstance(self.get(label), Angle) for label in self.labels], bool)
+
+    @cached_property
+    def places(self) -> dict[str, int | slice]:
+        """Where each name, and each component's label, lies in the vector."""
+        places: dict[str, int | slice] = {label: i for i, label in enumerate(self.labels)}
+        for name, shape in self.layout.items():
+            if shape:
+                start = self.labels.index(f"{name}[0]")
+                places[name] = slice(start, start + shape[0])
+        return places
+
+    def index(self, name: str) -> int | slice:
+        """`places[name]`, or ModelError with the names that exist."""
+        if name not in self.places:
+            raise ModelError(unknown(name, self.kind, self))
+        return self.places[name]
+
+    def array(self, values: Any, what: str = "x") -> np.ndarray:
+        """`values` as floats (..., size), from an array or from a dict that has every name."""
+        if isinstance(values, Mapping):
+            return self._from_names(values, what)
+        try:
+            array = np.asarray(values, dtype=float)
+        except (TypeError, ValueError):
+            raise ModelError(f"`{what}` must hold numbers, but is {values!r}.") from None
+        if array.ndim == 0 and self.size == 1:
+            return array.reshape(1)
+        if array.shape[-1:] != (self.size,):
+            raise ModelError(
+                f"`{what}` has shape {array.shape}, but its last axis must have length "
+                f"{self.size}, for {listing(self.labels)}. A batch has shape (count, {self.size})."
+            )
+        return array
+
+    def box(self, conditions: Mapping[str, Any], what: str) -> Box:
+        """The limits that name → number or (lo, hi) sets. Raises ModelError outside the bounds.
+
+        For a vector, a sequence of its length is a value, and a range is a pair of those.
+        """
+        lo, hi = np.full(self.size, -np.inf), np.full(self.size, np.inf)
+        for name, value in conditions.items():
+            if name not in self.places:
+                raise ModelError(f"In `{what}`: {unknown(name, self.kind, self)}")
+            place, subject = self.places[name], f"The {what} `{name}`"
+            size = np.size(lo[place])
+            pair = isinstance(value, tuple | list | np.ndarray) and np.iterable(value)
+            if pair and len(value) == 2 and (size != 2 or not all(map(np.isscalar, value))):
+                low, high = interval(subject, value)
+            else:
+                low = high = numbers(subject, value, finite=True)
+            if {low.size, high.size} - {1, size}:
+                wanted = "a number" if size == 1 else f"{size} numbers"
+                raise ModelError(f"{subject} must be {wanted} or a pair (lo, hi), not {value!r}.")
+            lo[place], hi[place] = low.squeeze(), high.squeeze()
+        for i in np.flatnonzero((lo > self.hi) | (hi < self.lo)):
+            shown = f"{lo[i]:g}" if lo[i] == hi[i] else f"({lo[i]:g}, {hi[i]:g})"
+            raise ModelError(
+                f"The {what} `{self.labels[i]}`, {shown}, is outside its bounds "
+                f"[{self.lo[i]:g}, {self.hi[i]:g}]. Move it, or widen the bounds."
+            )
+        lo.flags.writeable = hi.flags.writeable = False
+        return Box(lo, hi)
+
+    def difference(self, a: Any, b: Any) -> Any:
+        """a − b, with angles taken the short way round. Takes arrays (..., size) or SX columns."""
+        if isinstance(gap := a - b, ca.SX):
+            parts = zip(ca.vertsplit(gap), self.periodic, strict=True)
+            return ca.vcat([wrap(part) if angle else part for part, angle in parts])
+        return np.where(self.periodic, wrap(gap), gap)
+
+    def clip(self, values: Any) -> Any:
+        """`values` held within the bounds, with NaN kept. Takes an array or an SX column."""
+        if not isinstance(values, ca.SX):
+            return np.clip(values, self.lo, self.hi)
+        parts = ca.vertsplit(values) if self.size else []
+        for i in np.flatnonzero(np.isfinite(self.lo) | np.isfinite(self.hi)):
+            held = ca.fmin(ca.fmax(parts[i], self.lo[i]), self.hi[i])
+            parts[i] = ca.if_else(parts[i] <= np.inf, held, np.nan)
+        return ca.vertcat(ca.SX(0, 1), *parts)
+
+    def describe(self, point: Any) -> str:
+        """One point as `theta = 1, omega = 2`, for a message."""
+        return ", ".join(f"{k} = {v:.4g}" for k, v in zip(self.labels, point, strict=True))
+
+    @cached_property
+    def _ranges(self) -> np.ndarray:
+        ranges = np.hstack([np.empty((4, 0)), *(v.ranges(name) for name, v in self.items())])
+        ranges.flags.writeable = False
+        return ranges
+
+    def _from_names(self, values: Mapping[str, Any], what: str) -> np.ndarray:
+        columns: dict[int, Any] = {}
+        for name, value in values.items():
+            place, array = self.index(name), numbers(f"`{name}` in `{what}`", value)
+            if isinstance(place, int):
+                columns[place] = array
+                continue
+            size = place.stop - place.start
+            if array.ndim and array.shape[-1] != size:
+                raise ModelError(f"`{name}` in `{what}` must have {size} components: {value!r}.")
+            for k in range(size):
+                columns[place.start + k] = array[..., k] if array.ndim else array
+        if missing := [label for i, label in enumerate(self.labels) if i not in columns]:
+            raise ModelError(f"`{what}` gives no value for {listing(missing)}.")
+        ordered = np.broadcast_arrays(*(columns[i] for i in range(self.size)))
+        return np.stack(ordered, axis=-1) if columns else np.empty(0)
+
+
+def labels_of(layout: Layout) -> tuple[str, ...]:
+    """A name for each scalar of a layout, in order."""
+    return tuple(
+        f"{name}[{', '.join(map(str, index))}]" if shape else name
+        for name, shape in layout.items()
+        for index in np.ndindex(shape)
+    )
+
+
+def check_name(kind: str, name: Any) -> None:
+    if not isinstance(name, str) or not name or name.startswith("_"):
+        raise ModelError(f"A {kind}'s name must be text that does not start with _, not {name!r}.")
+
+
+def _detached(name: str, variable: Real | Angle) -> Real | Angle:
+    """A checked copy that shares no array with the user."""
+    ranges = variable.ranges(name)
+    if isinstance(variable, Angle):
+        return variable
+    lo, hi, *span = (row[0] if len(set(row)) == 1 else tuple(row) for row in ranges.tolist())
+    return Real(lo, hi, span=None if variable.span is None else tuple(span), size=ranges.shape[1])

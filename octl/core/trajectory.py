@@ -1,0 +1,137 @@
+"""States and controls over time."""
+
+import csv
+from dataclasses import KW_ONLY
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.errors import ModelError, unknown
+from octl.core.frozen import Frozen
+from octl.core.model import Model
+from octl.core.piecewise import Piecewise
+from octl.core.policy import Policy
+from octl.core.symbolic import Named
+from octl.native import Formula
+from octl.plot import series
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Trajectory(Frozen):
+    """Samples `t` (times,), `x` (times, states) and `u` (times, controls), and curves between.
+
+    `trajectory["theta"]` is one variable's samples. `trajectory(t)` and `trajectory.control(t)`
+    evaluate the curves, which are straight lines unless given, and hold their end values
+    outside. Both take symbols too, so a cost can track a trajectory. Angles are not wrapped.
+    """
+
+    model: Model
+    t: np.ndarray
+    x: np.ndarray
+    u: np.ndarray
+    _: KW_ONLY
+    state_curve: Piecewise | None = None
+    control_curve: Piecewise | None = None
+
+    def __post_init__(self) -> None:
+        t = np.asarray(self.t, float)
+        x, u = self.model.states.array(self.x), self.model.controls.array(self.u, "u")
+        if t.ndim != 1 or not t.size or not (np.diff(t) >= 0).all():
+            raise ModelError("A trajectory's `t` must be a list of times that never decrease.")
+        if x.shape[:-1] != t.shape or u.shape[:-1] != t.shape:
+            raise ModelError(
+                f"A trajectory needs a row of `x` and of `u` for each of its {len(t)} times, "
+                f"but they have shapes {x.shape} and {u.shape}."
+            )
+        self._set(t=t, x=x, u=u)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        states, controls = self.model.states, self.model.controls
+        for space, samples in ((states, self.x), (controls, self.u)):
+            if name in space.places:
+                return samples[:, space.places[name]]
+        raise ModelError(unknown(name, "state or control", [*states, *controls]))
+
+    def __call__(self, t: Any) -> Any:
+        """The state at t: (..., states) for times (...), or a named vector for a symbol."""
+        x = self._curves[0](t)
+        return x if isinstance(x, np.ndarray) else Named(x, self.model.states.layout, "state")
+
+    def __repr__(self) -> str:
+        names = ", ".join([*self.model.states, *self.model.controls])
+        return f"Trajectory({names}; {len(self.t)} times in [{self.t[0]:g}, {self.t[-1]:g}])"
+
+    def control(self, t: Any) -> Any:
+        """The control at t: (..., controls) for times (...), or a named vector for a symbol."""
+        u = self._curves[1](t)
+        space = self.model.controls
+        return (
+            space.clip(u)
+            if isinstance(u, np.ndarray)
+            else Named(space.clip(u), space.layout, "control")
+        )
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The controls replayed open loop, whatever the state."""
+        t, x, *_ = self.model.symbols()
+        return Policy(self.model, Formula([t, x], [self.control(t)]), period=self.model.dt or 0)
+
+    def plot(self, ax: Any = None, *, names: Any = None, label: str | None = None) -> Any:
+        """Draw states and controls against time, with their bounds, and return the axes.
+
+        There is one panel for each variable, or each in `names`; pass the returned array as `ax`
+        to draw another trajectory over them. A single Axes gets every curve.
+        """
+        t, curves = self._fine_times(), []
+        chosen = [names] if isinstance(names, str) else names
+        for name in chosen or ():
+            self[name]
+        for space, values in ((self.model.states, self(t)), (self.model.controls, self.control(t))):
+            for i, key in enumerate(space.labels):
+                if chosen is None or key in chosen or key.partition("[")[0] in chosen:
+                    curves.append(series.Curve(key, values[:, i], space.lo[i], space.hi[i]))
+        return series.panels(t, curves, ax, label)
+
+    def plot_phase(
+        self, x: str | None = None, y: str | None = None, ax: "Axes | None" = None, **style: Any
+    ) -> "Axes":
+        """Draw state `y` against state `x`, by default the first two, and return the axes."""
+        labels = self.model.states.labels
+        if len(labels) < 2:
+            raise ModelError("A phase portrait needs two states. Use .plot() instead.")
+        names = x or labels[0], y or labels[1]
+        for name in set(names) - set(labels):
+            raise ModelError(unknown(name, "single state", labels))
+        path = self(self._fine_times())[:, [labels.index(name) for name in names]]
+        return series.portrait(path, names, ax, **style)
+
+    def to_csv(self, path: str | PathLike[str], times: Any = None) -> None:
+        """Write a header, then t, states and controls at the samples or at the given `times`."""
+        t = self.t if times is None else np.asarray(times, float)
+        columns = (t, self.x, self.u) if times is None else (t, self(t), self.control(t))
+        header = ["t", *self.model.states.labels, *self.model.controls.labels]
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([map(as_cell, header), *np.column_stack(columns).tolist()])
+
+    @cached_property
+    def _curves(self) -> tuple[Piecewise, Piecewise]:
+        between = Piecewise.linear if self.model.dt is None else Piecewise.held
+        return (
+            self.state_curve or Piecewise.linear(self.t, self.x),
+            self.control_curve or between(self.t, self.u),
+        )
+
+    def _fine_times(self) -> np.ndarray:
+        """The samples, the instants just before them so that jumps are upright, and a fill."""
+        before = self.t[1:] - 1e-9 * np.diff(self.t)
+        return np.unique(np.concatenate([self.t, before, np.linspace(self.t[0], self.t[-1], 500)]))
+
+
+def as_cell(text: str) -> str:
+    """`text`, marked so that a spreadsheet will not run it as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

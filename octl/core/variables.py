@@ -1,0 +1,107 @@
+"""How a user declares a state, a control, or a number for the solver to choose."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from octl.core.checks import numbers, whole
+from octl.core.errors import ModelError
+from octl.core.frozen import Frozen
+
+
+class Real(Frozen):
+    """A real variable, or with `size` a vector of them.
+
+    `lo` and `hi` are constraints. `span` = (low, high) is its typical range and never a
+    constraint: the default for grids, action sets, starts and resets. Each end is one number, or
+    one for each component. The `Model` that names the variable checks it.
+    """
+
+    lo: Any = -math.inf
+    hi: Any = math.inf
+    _: KW_ONLY
+    span: Any = None
+    size: int = 1
+
+    def ranges(self, name: str) -> np.ndarray:
+        """Rows lo, hi, and the two ends of the span (else of the bounds), shape (4, size)."""
+        lo, hi = interval(f"The bounds of `{name}`", (self.lo, self.hi))
+        low, high = (lo, hi) if self.span is None else interval(f"The span of `{name}`", self.span)
+        ends, size = (lo, hi, low, high), whole(f"size of {name}", self.size)
+        size = max(end.size for end in ends) if size == 1 else size
+        if any(end.ndim > 1 or end.size not in (1, size) for end in ends):
+            raise ModelError(
+                f"`{name}` has {size} components, so each of its bounds and each end of its span "
+                f"must be one number or {size} numbers."
+            )
+        if self.span is not None:
+            low, high = np.maximum(low, lo), np.minimum(high, hi)
+            if not (np.isfinite(high - low) & (low < high)).all():
+                raise ModelError(
+                    f"The span of `{name}`, {self.span!r}, must be a finite range that overlaps "
+                    "its bounds."
+                )
+        return np.array([np.broadcast_to(end, size) for end in (lo, hi, low, high)])
+
+
+class Angle(Frozen):
+    """A periodic variable, in radians: grids wrap it, and feedback takes the short way round."""
+
+    def ranges(self, name: str) -> np.ndarray:
+        """As `Real.ranges`: no bounds, and one turn for a span."""
+        return np.array([[-math.inf], [math.inf], [-math.pi], [math.pi]])
+
+
+class Free(Frozen):
+    """A horizon or parameter in [lo, hi] for the solver to choose, starting from `guess`."""
+
+    lo: float = 0
+    hi: float = math.inf
+    _: KW_ONLY
+    guess: float | None = None
+
+    def checked(self, name: str) -> "Free":
+        """The same with plain floats, or ModelError naming `name`."""
+        lo, hi = interval(f"The bounds of `{name}`", (self.lo, self.hi))
+        guess = self.guess
+        if guess is not None:
+            guess = numbers(f"The guess for `{name}`", guess, finite=True)  # type: ignore[assignment]
+        if lo.ndim or hi.ndim or np.ndim(guess):
+            raise ModelError(f"`{name}` is Free, so its bounds and guess must be single numbers.")
+        if guess is not None and not lo <= guess <= hi:
+            raise ModelError(f"The guess {guess:g} for `{name}` is outside [{lo:g}, {hi:g}].")
+        return Free(float(lo), float(hi), guess=None if guess is None else float(guess))
+
+    @property
+    def start(self) -> float:
+        """The guess, else the middle of the bounds, else a point inside them near 1."""
+        if self.guess is not None:
+            return self.guess
+        if math.isfinite(self.hi - self.lo):
+            return (self.lo + self.hi) / 2
+        return min(max(1.0, 2 * self.lo), 2 * self.hi if self.hi < 0 else self.hi / 2)
+
+
+def interval(what: str, pair: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of a (low, high) pair, checked. None stands for no limit."""
+    if isinstance(pair, str) or not np.iterable(pair) or len(pair) != 2:
+        raise ModelError(f"{what} must be a pair (low, high), not {pair!r}.")
+    lo = numbers(what, -math.inf if pair[0] is None else pair[0])
+    hi = numbers(what, math.inf if pair[1] is None else pair[1])
+    if lo.size != hi.size and 1 not in (lo.size, hi.size):
+        raise ModelError(f"{what}: the two ends differ in length, {lo.size} and {hi.size}.")
+    if (lo > hi).any():
+        raise ModelError(f"{what}: ({lo}, {hi}) is the wrong way round. Put the lower end first.")
+    if np.isposinf(lo).any() or np.isneginf(hi).any():
+        raise ModelError(f"{what}: no number lies in ({lo}, {hi}).")
+    return lo, hi
+
+
+def wrap(angle: ArrayLike | Any) -> Any:
+    """`angle` moved by whole turns into [−π, π). Takes numbers, arrays and symbols."""
+    angle = np.asarray(angle) if isinstance(angle, list | tuple) else angle
+    turns = (angle + math.pi) / (2 * math.pi)
+    return angle - 2 * math.pi * (turns.floor() if hasattr(turns, "floor") else np.floor(turns))

@@ -1,0 +1,1 @@
+"""Arrays in, axes out. Matplotlib is imported on first use."""
