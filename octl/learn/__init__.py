@@ -1,1 +1,5 @@
-"""learn"""
+"""Methods that see only sampled transitions, and measures of how well they learned."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,57 @@
+"""Learning curves."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from octl.plot.axes import axes, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def returns(
+    samples: np.ndarray, values: np.ndarray, ax: "Axes | None" = None, label: str | None = None
+) -> "Axes":
+    """Each episode's return as a dot, under their mean over a twenty-fifth of the run."""
+    ax = axes(ax)
+    samples, values = samples[np.isfinite(values)], values[np.isfinite(values)]
+    width = max(len(values) // 25, 1)
+    middles, means = (_moving_mean(a, width) for a in (samples, values))
+    (line,) = ax.plot(middles, means, label=label and plain(label), zorder=3)
+    shown = slice(None, None, len(values) // 2000 + 1)
+    faint = 0.15 if width > 1 else 1
+    ax.plot(samples[shown], values[shown], ".", color=line.get_color(), alpha=faint, markersize=4)
+    ax.set(xlabel="samples", ylabel="return of an episode")
+    return _with_legend(ax, label)
+
+
+def sizes(
+    samples: np.ndarray, values: np.ndarray, ax: "Axes | None" = None, label: str | None = None
+) -> "Axes":
+    """The largest estimate against samples, on a scale that shows exponential growth as a line."""
+    ax = axes(ax)
+    ax.plot(samples, values, ".-", label=label and plain(label))
+    ax.set(xlabel="samples", ylabel="largest estimate")
+    ax.set_yscale("log" if (values > 0).any() else "linear")
+    return _with_legend(ax, label)
+
+
+def band(
+    x: np.ndarray, middle: np.ndarray, lo: np.ndarray, hi: np.ndarray, ax: "Axes", label: str | None
+) -> "Axes":
+    """A curve within a shaded interval."""
+    (line,) = ax.plot(x, middle, label=label and plain(label))
+    ax.fill_between(x, lo, hi, color=line.get_color(), alpha=0.2, linewidth=0)
+    return _with_legend(ax, label)
+
+
+def _moving_mean(values: np.ndarray, width: int) -> np.ndarray:
+    totals = np.cumsum(np.concatenate([[0.0], values]))
+    return (totals[width:] - totals[:-width]) / width
+
+
+def _with_legend(ax: "Axes", label: str | None) -> "Axes":
+    if label:
+        ax.legend()
+    return ax
