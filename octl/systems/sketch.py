@@ -1,0 +1,82 @@
+"""Drawings that are data, so that they pickle and save with their model."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.checks import one_of
+from octl.core.errors import ModelError
+from octl.core.frozen import Frozen
+from octl.core.model import Model
+from octl.core.symbolic import array
+from octl.core.symbolic_numpy import as_items
+from octl.core.tracing import Traced, trace
+from octl.plot import sketch
+from octl.plot.axes import axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Rows are the page's right and up, for a viewer above and in front of a world whose z is up.
+VIEW = np.array([[0.866, 0.5, 0], [-0.171, 0.296, 0.940]])
+
+
+class Sketch(Frozen):
+    """A model's `draw`, made by `sketched`. Part i is a `kinds[i]` of `counts[i]` of `points`."""
+
+    points: Traced
+    kinds: tuple[str, ...]
+    counts: tuple[int, ...]
+
+    def __call__(self, ax: "Axes | None", x: Any, u: Any, p: Any) -> "Axes":
+        """Draw one instant. `p` is the model's `p` or its `params`."""
+        if isinstance(p, Mapping):
+            p = [value for name in self.points.signature["p"] for value in np.ravel(p[name])]
+        return sketch.parts(axes(ax), self.parts(x, u, p))
+
+    def parts(self, x: Any, u: Any, p: Any) -> list[tuple[str, np.ndarray]]:
+        """(kind, points (count, 2)) for each part."""
+        vectors = (np.asarray(vector, float) for vector in (x, u, p))
+        points = self.points.formula.function(*vectors).full().reshape(-1, 2)
+        return list(zip(self.kinds, np.split(points, np.cumsum(self.counts)[:-1]), strict=True))
+
+    def on(self, model: Model) -> "Sketch":
+        """The same drawing for a model whose variables have been added to or reordered."""
+        return self.replace(points=trace(self.points, "draw", model.signature("x u p")))
+
+
+def sketched(model: Model, parts: Callable[..., Any]) -> Model:
+    """`model` with a `draw` that, unlike a Python function, is saved with it.
+
+    `parts` takes any of `x, u, p`, is traced, and returns a list of (kind, points). A "link",
+    "force" or "ground" is a line through its points, a "body" a filled polygon, a "mass" or
+    "joint" a dot at each, and a "trail" a point whose path an animation traces. Points are
+    (right, up), or (x, y, z) to be seen obliquely with z up. Raises ModelError.
+    """
+    kinds, counts = [], []
+
+    def gather(listed: Any) -> np.ndarray:
+        rows = []
+        for kind, points in listed:
+            points = np.atleast_2d(as_items(points))
+            if points.ndim != 2 or points.shape[1] not in (2, 3):
+                raise ModelError(f"Each point of a `{kind}` must have two or three coordinates.")
+            rows.append(points if points.shape[1] == 2 else as_items(array(points) @ VIEW.T))
+            kinds.append(one_of("kind of part", kind, sketch.STYLES))
+            counts.append(len(points))
+        return np.vstack(rows)
+
+    points = trace(parts, "draw", model.signature("x u p"), gather)
+    return model.replace(draw=Sketch(points, tuple(kinds), tuple(counts)))
+
+
+def placed(points: Any, x: Any, y: Any, angle: Any = 0.0) -> Any:
+    """Points (count, 2) turned anticlockwise by `angle`, then moved to (x, y)."""
+    cos, sin = np.cos(angle), np.sin(angle)
+    return array(points) @ array([[cos, sin], [-sin, cos]]) + array([x, y])
+
+
+def box(half_width: Any, half_height: Any) -> Any:
+    """The corners of a rectangle about the origin."""
+    return array([half_width, half_height]) * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
