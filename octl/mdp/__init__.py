@@ -1,1 +1,5 @@
-"""mdp"""
+"""Finite Markov decision processes, and planners whose error is a proven bound."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,337 @@
+"""The finite Markov decision process."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, field
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from octl.core import checks
+from octl.core.errors import ModelError
+from octl.core.features import Feature
+from octl.core.frozen import Frozen
+from octl.mdp import outcomes as tables
+from octl.mdp.reading import blocks, csr, owned, read_rewards, read_transitions, row_sums, sealed
+
+# Rows typed to six digits, or computed in float32, are accepted and rescaled.
+SUM_TOLERANCE = 2e-6
+
+
+class MDP(Frozen):
+    """Maximise E[Σ γᵗ R(sₜ, aₜ, sₜ₊₁)] over S states and A actions, both numbered from 0.
+
+    - `transitions`: P_a(s, s′) as an array (A, S, S), a list of A sparse matrices, or one sparse
+      matrix (S·A, S) whose row s·A + a is P_a(s, ·). It is kept in that last form.
+    - `rewards`: (S, A), (S,), or shaped as `transitions`. It is kept as the expectation (S, A);
+      `transition_rewards` then lines up with `transitions.data`. A reward of −inf forbids.
+    - `discount`: the factor γ in [0, 1].
+    - `terminal`: states, or a mask, where the process stops. Their transitions and rewards are
+      not used, and their value is `payoffs` (a number or (S,); 0 by default). A dict from state
+      to payoff gives both.
+    - `allowed`: a mask (S, A). The rows of other actions may be empty.
+    - `initial`: a state, a distribution (S,) or a dict; by default uniform where not terminal.
+    - `horizon`: a number of steps, after which a state is worth `final_values`; or None.
+    - `ends`: a mask like `transitions.data` of transitions after which nothing more is earned.
+    - `dead_ends`: whether a state may lack actions without being terminal. It is worth −inf.
+
+    Raises ModelError, naming the state and action, if probabilities or rewards are wrong.
+    """
+
+    transitions: Any
+    rewards: Any
+    discount: float
+    _: KW_ONLY
+    terminal: Any = None
+    allowed: Any = None
+    initial: Any = None
+    horizon: int | None = None
+    payoffs: Any = None
+    final_values: Any = None
+    state_labels: Any = None
+    action_labels: Any = None
+    ends: Any = None
+    dead_ends: bool = False
+    transition_rewards: np.ndarray | None = field(default=None, init=False)
+    stages: tuple["MDP", ...] = field(default=(), init=False)
+
+    def __post_init__(self) -> None:
+        self._set(transitions=read_transitions(self.transitions))
+        self._read_settings()
+        self._read_states()
+        self._check_pattern()
+        self._read_actions()
+
+    @classmethod
+    def from_pairs(
+        cls, data: Any, indices: Any, indptr: Any, rewards: Any, discount: float, **options: Any
+    ) -> Self:
+        """Adopt CSR arrays, whose row s·A + a is P_a(s, ·), and `rewards` (S, A), uncopied.
+
+        Nothing is copied if `data` and `rewards` are float64 and the others int32; do not change
+        them afterwards. Zeros and repeated successors may be stored. `options` are the
+        constructor's, with `dead_ends` on.
+        """
+        rewards = sealed(np.asarray(rewards, float))
+        if rewards.ndim != 2 or len(indptr) != rewards.size + 1:
+            raise ModelError(
+                f"`rewards` must be (states, actions), and `indptr` one longer than their "
+                f"product, but their shapes are {rewards.shape} and {np.shape(indptr)}."
+            )
+        transitions = csr(np.ravel(data), np.ravel(indices), indptr, len(rewards))
+        return cls(transitions, rewards, discount, **{"dead_ends": True} | options)
+
+    @classmethod
+    def from_stages(cls, stages: Iterable["MDP"], final_values: Any = None) -> "MDP":
+        """A finite horizon whose step t follows `stages[t]`. Stages may share their arrays."""
+        stages = tuple(stages)
+        if not stages or not all(isinstance(s, MDP) and not s.stages for s in stages):
+            raise ModelError("`stages` must list one ordinary MDP for each step.")
+        if len(kinds := {(s.n_states, s.n_actions, s.discount) for s in stages}) > 1:
+            raise ModelError(f"Stages must agree in (states, actions, discount): {sorted(kinds)}.")
+        whole = stages[0].replace(horizon=len(stages), final_values=final_values)
+        whole._set(stages=stages)
+        return whole
+
+    @classmethod
+    def from_function(
+        cls,
+        outcomes: Callable[[Any, Any], Iterable[Sequence[Any]]],
+        states: Any,
+        actions: Any,
+        discount: float,
+        **options: Any,
+    ) -> Self:
+        """Build from `outcomes(state, action)`, which lists (probability, next state, reward).
+
+        A fourth item, if true, ends the episode. Listing nothing forbids the action. `states` is
+        a count, a list of hashable labels, or None for all that can be reached from `initial`.
+        `actions` is a count, a list of labels, or a function that lists a state's actions.
+        `terminal` and `initial` are in labels, and `terminal` may be a predicate.
+        """
+        return cls(discount=discount, **tables.from_function(outcomes, states, actions, options))
+
+    @classmethod
+    def from_gymnasium(cls, env: Any, discount: float, **options: Any) -> Self:
+        """Read the table `P` of an environment, or of its id, with the same state numbers.
+
+        A transition marked as terminated has no future. A time limit is no part of the table:
+        pass `horizon` to plan for one.
+        """
+        return cls(discount=discount, **tables.from_gymnasium(env) | options)
+
+    @property
+    def n_states(self) -> int:
+        return self.transitions.shape[1]
+
+    @property
+    def n_actions(self) -> int:
+        return self.transitions.shape[0] // self.n_states
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        span = Feature.INFINITE_HORIZON if self.horizon is None else Feature.FINITE_HORIZON
+        return frozenset({Feature.MDP, span} | ({Feature.TIME_VARYING} if self.stages else set()))
+
+    def stage(self, t: int) -> "MDP":
+        """The MDP that governs step `t`: this one, unless it was made from stages."""
+        return self.stages[t] if self.stages else self
+
+    def matrices(self) -> list[Any]:
+        """P_a(s, s′) as one sparse (S, S) array for each action."""
+        return [self.transitions[a :: self.n_actions] for a in range(self.n_actions)]
+
+    def index(self, label: Any) -> int:
+        """The number of the state with this label, or with this number if there are no labels."""
+        if self.state_labels is None:
+            return self._state(label, "The state")
+        try:
+            return self._numbers[label]
+        except (KeyError, TypeError):
+            some = ", ".join(map(repr, self.state_labels[:3]))
+            raise ModelError(f"There is no state {label!r}; the first are {some}.") from None
+
+    def describe(self, state: Any, action: Any = None) -> str:
+        """A state, or a state and an action, in the user's labels."""
+        text = f"state {self.state_labels[state] if self.state_labels else int(state)!r}"
+        if action is None:
+            return text
+        return (
+            f"{text}, action {self.action_labels[action] if self.action_labels else int(action)!r}"
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed, which shares the arrays that are not."""
+        if not self.stages:
+            if "terminal" in changes:
+                kept = None if isinstance(changes["terminal"], Mapping) else self.payoffs
+                changes.setdefault("payoffs", kept)
+            if "horizon" in changes and changes["horizon"] in (None, np.inf):
+                changes.setdefault("final_values", None)
+            return super().replace(**changes)
+        if changes.pop("horizon", self.horizon) != self.horizon:
+            raise ModelError("The horizon is the number of stages. Use MDP.from_stages again.")
+        final = changes.pop("final_values", self.final_values)
+        stages = [stage.replace(**changes) for stage in self.stages]
+        return self.from_stages(stages, final)  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        horizon = "" if self.horizon is None else f", horizon={self.horizon}"
+        return (
+            f"MDP({self.n_states:,} states, {self.n_actions:,} actions, "
+            f"{self.transitions.nnz:,} transitions, discount={self.discount:.10g}{horizon})"
+        )
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments, matrix = super()._arguments(), self.transitions
+        if (each := self.transition_rewards) is not None:
+            arguments["rewards"] = csr(each, matrix.indices, matrix.indptr, self.n_states)
+        return arguments
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {label: i for i, label in enumerate(self.state_labels or ())}
+
+    def _state(self, state: Any, what: str) -> int:
+        """A state given by its number, or by a label that is not a whole number."""
+        if not isinstance(state, Integral) and self.state_labels is not None:
+            return self.index(state)
+        if not isinstance(state, Integral) or not 0 <= int(state) < self.n_states:
+            raise ModelError(f"{what} must be one of 0 to {self.n_states - 1}, not {state!r}.")
+        return int(state)
+
+    def _per_state(self, name: str, given: Any) -> np.ndarray:
+        if isinstance(given, Mapping):
+            places = [self._state(state, f"A state in `{name}`") for state in given]
+            values = owned(name, list(given.values()))
+            given = np.bincount(np.array(places, int), values, self.n_states)
+        array = owned(name, 0 if given is None else given)
+        if array.shape not in ((), (self.n_states,)) or not (array < np.inf).all():
+            raise ModelError(
+                f"`{name}` must be one number for each of the {self.n_states} states, none NaN or "
+                f"+inf, but is {np.array2string(array, threshold=8)} of shape {array.shape}."
+            )
+        return np.broadcast_to(array, self.n_states)
+
+    def _read_settings(self) -> None:
+        if (discount := checks.positive("discount", self.discount, zero=True)) > 1:
+            raise ModelError(
+                f"`discount` is the factor γ, between 0 and 1, but is {discount:g}. For a rate ρ "
+                "and a step dt, it is exp(−ρ dt)."
+            )
+        endless = self.horizon is None or self.horizon == np.inf
+        if endless and self.final_values is not None:
+            raise ModelError("`final_values` needs a `horizon`. Terminal states have `payoffs`.")
+        self._set(
+            discount=discount, horizon=None if endless else checks.whole("horizon", self.horizon)
+        )
+        for name, count in ("state_labels", self.n_states), ("action_labels", self.n_actions):
+            if (given := getattr(self, name)) is not None:
+                self._set(**{name: tables.labels(name, given, count)})
+
+    def _read_states(self) -> None:
+        given, payoffs = self.terminal, self.payoffs
+        if isinstance(given, Mapping):
+            if payoffs is not None:
+                raise ModelError("Give payoffs in `terminal` or in `payoffs`, not in both.")
+            given, payoffs = list(given), given
+        terminal = self._terminal_mask(() if given is None else given)
+        self._set(terminal=sealed(terminal), payoffs=self._per_state("payoffs", payoffs))
+        if self.horizon is not None:
+            self._set(final_values=self._per_state("final_values", self.final_values))
+        initial = self.initial
+        if initial is None:
+            initial = ~terminal | terminal.all()
+            initial = initial / initial.sum()
+        elif isinstance(initial, Integral | str) or tables.is_label(initial, self._numbers):
+            initial = {initial: 1}
+        initial = self._per_state("initial", initial)
+        if initial.min() < 0 or abs(initial.sum() - 1) > SUM_TOLERANCE:
+            raise ModelError(
+                f"`initial` must be a state or a probability for each state, but its sum is "
+                f"{initial.sum():.9g} and its least entry {initial.min():g}."
+            )
+        self._set(initial=sealed(initial / initial.sum()))
+
+    def _terminal_mask(self, given: Any) -> np.ndarray:
+        single = not np.iterable(given) or isinstance(given, str)
+        if single or tables.is_label(given, self._numbers):
+            given = [given]
+        given = given if isinstance(given, np.ndarray) else list(given)
+        if len(given) and isinstance(given[0], bool | np.bool_):
+            if len(given) != self.n_states:
+                raise ModelError(f"`terminal` has {len(given)} flags for {self.n_states} states.")
+            return np.array(given, bool)
+        states = [self._state(state, "A state in `terminal`") for state in given]
+        if len(states) == self.n_states > 2 and max(states) <= 1:
+            raise ModelError("`terminal` lists states. To pass a mask, make it boolean.")
+        return np.bincount(np.array(states, int), minlength=self.n_states) > 0
+
+    def _check_pattern(self) -> None:
+        """Compiled loops trust these indices."""
+        indptr, indices, count = self.transitions.indptr, self.transitions.indices, self.n_states
+        ordered = indptr[0] == 0 and (indptr[1:] >= indptr[:-1]).all()
+        if not ordered or not indptr[-1] == len(indices) == len(self.transitions.data):
+            raise ModelError("`indptr` must rise from 0 to the length of `data` and `indices`.")
+        if len(indices) and (indices.min() < 0 or indices.max() >= count):
+            entry = np.argmax((indices < 0) | (indices >= count))
+            pair = self._pair(np.searchsorted(indptr, entry, "right") - 1)
+            raise ModelError(f"From {pair}, the next state {indices[entry]} is not below {count}.")
+        if self.ends is not None:
+            self._set(ends=owned("ends", self.ends, bool))
+            if self.ends.shape != indices.shape:
+                raise ModelError(f"`ends` must have one flag for each of {len(indices)} entries.")
+
+    def _read_actions(self) -> None:
+        shape, given = (self.n_states, self.n_actions), self.rewards
+        allowed = np.ones(shape, bool) if self.allowed is None else self.allowed
+        allowed = owned("allowed", allowed, bool)
+        if allowed.shape != shape:
+            raise ModelError(f"`allowed` must be (states, actions) = {shape}: {allowed.shape}.")
+        rewards, each = read_rewards(given, self.transitions)
+        allowed = allowed & (rewards != -np.inf)
+        used = (allowed & ~self.terminal[:, None]).ravel()
+        if self._normalise(used) and each is not None:
+            rewards, each = read_rewards(given, self.transitions)
+        if (wrong := used & ~np.isfinite(rewards.ravel())).any():
+            pair = wrong.argmax()
+            raise ModelError(f"The reward of {self._pair(pair)} is {rewards.flat[pair]}.")
+        if not self.dead_ends and (stuck := ~allowed.any(axis=1) & ~self.terminal).any():
+            raise ModelError(
+                f"No action is allowed in {self.describe(stuck.argmax())}. List it in `terminal`, "
+                "or pass dead_ends=True to give it the value −inf."
+            )
+        self._set(rewards=rewards, transition_rewards=each, allowed=sealed(allowed))
+
+    def _normalise(self, used: np.ndarray) -> bool:
+        """Check the rows in use, and say whether they had to be rescaled."""
+        matrix, rescaled = self.transitions, None
+        for rows, entries in blocks(matrix.indptr):
+            indptr, data = matrix.indptr[rows.start : rows.stop + 1], matrix.data[entries]
+            sums = np.where(used[rows], row_sums(indptr, data), 1)
+            if (data < 0).any() and (wrong := used[rows] & row_sums(indptr, data < 0)).any():
+                row = rows.start + wrong.argmax()
+                least = matrix.data[matrix.indptr[row] : matrix.indptr[row + 1]].min()
+                raise ModelError(f"A probability of {self._pair(row)} is negative: {least:.9g}.")
+            off = np.abs(sums - 1)
+            if (wrong := ~(off <= SUM_TOLERANCE)).any():
+                total = sums[wrong.argmax()]
+                raise ModelError(
+                    f"The probabilities of {self._pair(rows.start + wrong.argmax())} sum to "
+                    f"{total:.9g}, not 1. "
+                    + (
+                        "List the state in `terminal`, or forbid the action in `allowed`."
+                        if total == 0
+                        else "transitions[a][s, s′] must be the chance of going from s to s′."
+                    )
+                )
+            if off.max() > 1e-13:
+                rescaled = matrix.data.copy() if rescaled is None else rescaled
+                rescaled[entries] /= sums.repeat(np.diff(indptr))
+        if rescaled is not None:
+            self._set(transitions=csr(rescaled, matrix.indices, matrix.indptr, self.n_states))
+        return rescaled is not None
+
+    def _pair(self, row: Any) -> str:
+        return self.describe(*divmod(int(row), self.n_actions))

@@ -1,0 +1,182 @@
+"""An MDP's arguments, from lists of outcomes."""
+
+from array import array
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from octl.core.errors import ModelError
+from octl.mdp.reading import csr
+
+_MOST_EXPLORED = 2_000_000
+_MOVES = {
+    "FrozenLakeEnv": ("left", "down", "right", "up"),
+    "CliffWalkingEnv": ("up", "right", "down", "left"),
+}
+
+
+def labels(name: str, given: Any, count: int | None = None) -> tuple[Any, ...]:
+    """Distinct hashable labels, from a list of them or from their number."""
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    try:
+        found = tuple(range(given) if isinstance(given, Integral) else given)
+        distinct = len(set(found))
+    except TypeError:
+        raise ModelError(f"`{name}` must list hashable labels, such as tuples.") from None
+    if not distinct == len(found) == (count or distinct or 1):
+        raise ModelError(
+            f"`{name}` must list {count or 'one or more'} different labels, but has "
+            f"{len(found)}, of which {distinct} differ."
+        )
+    return found
+
+
+def is_label(value: Any, numbers: Mapping[Any, int]) -> bool:
+    try:
+        return value in numbers
+    except TypeError:
+        return False
+
+
+def from_function(
+    outcomes: Callable[..., Any], states: Any, actions: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The constructor's arguments for `MDP.from_function`."""
+    initial, terminal = options.get("initial"), options.get("terminal")
+    explore = states is None
+    if explore and initial is None:
+        raise ModelError("Give `states`, or an `initial` state to explore from.")
+    if explore:
+        states = initial if isinstance(initial, Mapping) else [initial]
+    found = list(labels("states", states))
+    numbers = {label: i for i, label in enumerate(found)}
+
+    def number(label: Any, source: str) -> int:
+        if not is_label(label, numbers):
+            raise ModelError(f"{source} names {label!r}, which is not among the states.")
+        return numbers[label]
+
+    if terminal is None or callable(terminal) or isinstance(terminal, Mapping):
+        stops = terminal or {}
+    else:
+        one = is_label(terminal, numbers) or isinstance(terminal, str) or not np.iterable(terminal)
+        stops = dict.fromkeys([terminal] if one else terminal, 0.0)
+    stopped = stops if callable(stops) else stops.__contains__
+    fixed = () if callable(actions) else labels("actions", actions)
+    columns = {label: i for i, label in enumerate(fixed)}
+    entries = array("d")
+    for s, state in enumerate(found):
+        for action in () if stopped(state) else fixed or actions(state):
+            a = columns.setdefault(action, len(columns))
+            listed = outcomes(state, action)
+            try:
+                listed = iter(() if listed is None else listed)
+            except TypeError:
+                raise ModelError(_malformed(state, action, listed)) from None
+            for outcome in listed:
+                try:
+                    chance, after, reward, *ended = outcome
+                    chance, reward, known = float(chance), float(reward), after in numbers
+                except (TypeError, ValueError):
+                    raise ModelError(_malformed(state, action, outcome)) from None
+                if chance == 0:
+                    continue
+                if not known:
+                    if not explore or len(found) >= _MOST_EXPLORED:
+                        raise ModelError(_stray(state, action, after, explore))
+                    numbers[after] = len(found)
+                    found.append(after)
+                entries.extend((s, a, numbers[after], chance, reward, any(ended)))
+
+    arguments = options | _arrays(entries, len(found), max(len(columns), 1))
+    arguments["allowed"] &= options.get("allowed", True)
+    arguments["terminal"] = np.array([bool(stopped(state)) for state in found])
+    if isinstance(stops, Mapping) and not explore:
+        for state in stops:
+            number(state, "`terminal`")
+    if isinstance(terminal, Mapping):
+        arguments["payoffs"] = [terminal.get(state, 0) for state in found]
+    if initial is not None and not isinstance(initial, Mapping | list | np.ndarray):
+        arguments["initial"] = {initial: 1}
+    for name in "initial", "payoffs", "final_values":
+        if isinstance(given := arguments.get(name), Mapping):
+            arguments[name] = {number(k, f"`{name}`"): v for k, v in given.items()}
+        elif callable(given):
+            arguments[name] = [given(state) for state in found]
+    for name, named in ("state_labels", found), ("action_labels", list(columns)):
+        arguments.setdefault(name, None if named == list(range(len(named))) else named)
+    return arguments
+
+
+def from_gymnasium(env: Any) -> dict[str, Any]:
+    """The constructor's arguments for `MDP.from_gymnasium`."""
+    if isinstance(env, str):
+        import gymnasium
+
+        env = gymnasium.make(env)
+    env = getattr(env, "unwrapped", env)
+    table = env if isinstance(env, Mapping) else getattr(env, "P", None)
+    if table is None:
+        raise ModelError(
+            f"{env} has no table `P` of outcomes, as FrozenLake and Taxi have. Use a learner from "
+            "octl.learn, which needs only samples."
+        )
+    if getattr(env, "fickle_passenger", False):
+        raise ModelError("Taxi's table `P` leaves out the fickle passenger. Use a learner.")
+    states = len(table)
+
+    def actions(state: int) -> Any:
+        return (
+            sorted(table[state]) if isinstance(table[state], Mapping) else range(len(table[state]))
+        )
+
+    count = 1 + max(max(actions(s), default=0) for s in range(states))
+    arguments = from_function(
+        lambda s, a: table[s][a] if a in actions(s) else (), states, count, {}
+    )
+    initial = getattr(env, "initial_state_distrib", None)
+    if (ends := arguments["ends"]) is not None:
+        # A state is terminal if episodes end in it, and none starts in it or passes through.
+        after = arguments["transitions"].indices
+        last = np.bincount(after[ends], minlength=states) > 0
+        origin = np.arange(states).repeat(np.diff(arguments["transitions"].indptr[::count]))
+        last &= True if initial is None else np.asarray(initial) == 0
+        while (passed := last[after] & ~ends & ~last[origin]).any():
+            last[after[passed]] = False
+        ends = ends & ~last[after]
+        arguments |= {"terminal": last, "ends": ends if ends.any() else None}
+    if moves := _MOVES.get(type(env).__name__):
+        shape = env.desc.shape if hasattr(env, "desc") else env.shape
+        arguments |= {"state_labels": list(np.ndindex(shape)), "action_labels": moves}
+    return arguments | {"initial": initial}
+
+
+def _arrays(entries: Any, states: int, actions: int) -> dict[str, Any]:
+    state, action, after, chance, reward, ended = np.reshape(entries, (-1, 6)).T
+    rows = (state * actions + action).astype(int)
+    order = np.argsort(rows, kind="stable")
+    lengths = np.bincount(rows, minlength=states * actions)
+    pattern = after[order], np.r_[0, lengths.cumsum()], states
+    return {
+        "transitions": csr(chance[order], *pattern),
+        "rewards": csr(reward[order], *pattern),
+        "allowed": lengths.reshape(states, actions) > 0,
+        "ends": ended[order] > 0 if ended.any() else None,
+    }
+
+
+def _malformed(state: Any, action: Any, outcome: Any) -> str:
+    return (
+        f"For state {state!r}, action {action!r}, `outcomes` gave {outcome!r}. It must give a "
+        "list of (probability, next state, reward), with a hashable next state."
+    )
+
+
+def _stray(state: Any, action: Any, after: Any, explore: bool) -> str:
+    return f"From state {state!r}, action {action!r} leads to {after!r}, " + (
+        f"after {_MOST_EXPLORED:,} others. If the states are truly finite, list them in `states`."
+        if explore
+        else "which is not among the states."
+    )
