@@ -1,0 +1,82 @@
+"""A problem's speeds and costs over a grid's box, from which defaults are scaled."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import casadi as ca
+import numpy as np
+
+from octl.core.grid import Grid
+from octl.core.problem import Problem
+from octl.native import Formula
+
+_POINTS = 256
+
+
+class Rates(NamedTuple):
+    """Per second, also for a discrete-time model. Axes are (..., points) or (..., points, states)."""
+
+    drift: np.ndarray
+    variance: np.ndarray
+    cost: np.ndarray
+
+
+class Probe:
+    """A fixed scatter of times `t` and states `x`, which depends on the box but not on its nodes."""
+
+    def __init__(self, problem: Problem, grid: Grid) -> None:
+        self.problem, self.model, self.grid = problem, problem.model, grid
+        self.width = grid.hi - grid.lo
+        self.horizon = problem.horizon if isinstance(problem.horizon, float) else math.inf
+        rng = np.random.default_rng(0)
+        unit = rng.random((_POINTS, grid.ndim))
+        corners = list(itertools.islice(itertools.product((0, 1), repeat=grid.ndim), 16))
+        unit[: len(corners)] = corners
+        states = self.model.states
+        lo, hi = np.maximum(grid.lo, states.lo), np.minimum(grid.hi, states.hi)
+        self.x = lo + unit * (hi - lo)
+        self.t = rng.random((_POINTS, 1)) * (self.horizon if self.horizon < math.inf else 1)
+
+    def rates(self, u: np.ndarray, x: np.ndarray | None = None) -> Rates:
+        """At every point, for each of the controls `u`, (..., controls). Undefined ones are 0."""
+        x = self.x if x is None else x
+        shape = np.broadcast_shapes((*u.shape[:-1], 1), x.shape[:-1])
+        # One layout of the arrays means one piece of machine code.
+        flat = [
+            np.broadcast_to(a, (*shape, a.shape[-1])).reshape(math.prod(shape), -1).copy()
+            for a in (self.t, x, u[..., None, :])
+        ]
+        drift, variance, cost = (
+            np.nan_to_num(a, posinf=0, neginf=0).reshape(*shape, -1)
+            for a in self._formula(*flat, self.model.p)
+        )
+        return Rates(drift, variance, cost[..., 0])
+
+    def frequencies(self, u: np.ndarray) -> np.ndarray:
+        """The spectral radius of ∂f/∂x at every point, in 1/s, for each of the controls `u`."""
+        nudges = np.diag(self.width / 100)[:, None, :]
+        ahead, behind = (self.rates(u[..., None, :], self.x + s * nudges).drift for s in (1, -1))
+        slopes = np.moveaxis(ahead - behind, -3, -1) / (self.width / 50)
+        return np.abs(np.linalg.eigvals(slopes)).max(axis=-1)
+
+    @cached_property
+    def terminal_costs(self) -> np.ndarray:
+        cost = self.problem.terminal_cost
+        if cost.is_zero:
+            return np.zeros(len(self.x))
+        return np.nan_to_num(cost(self.t, self.x, self.x, self.model.p)[:, 0], posinf=0, neginf=0)
+
+    @cached_property
+    def _formula(self) -> Formula:
+        model = self.model
+        t, x, u, p, _ = model.symbols()
+        at = t, x, u, p, model.calm
+        drift, cost = model.dynamics(*at), self.problem.running_cost(*at)
+        variance = ca.SX.zeros(x.numel())
+        if model.noise:
+            variance = ca.sum1(ca.reshape(model.noise(*at), -1, x.numel()) ** 2).T
+        if model.dt is not None:
+            drift = model.states.difference(drift, x)
+        return Formula([t, x, u, p], [part / (model.dt or 1) for part in (drift, variance, cost)])

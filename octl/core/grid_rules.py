@@ -1,0 +1,228 @@
+"""The one reading of a Problem on a grid, which every grid method shares."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import require_memory
+from octl.core.errors import ModelError, UnsupportedError
+from octl.core.grid import Grid
+from octl.core.grid_controls import ControlSet
+from octl.core.grid_probe import Probe, Rates
+from octl.core.policy import Value
+from octl.core.problem import Problem
+from octl.core.variables import Free, wrap
+from octl.native import Formula, Table
+
+# With nothing to bound a path's length, the charge allows for this many crossings of the grid.
+_CROSSINGS = 4
+
+
+class GridRules:
+    """What `problem` means on `grid`.
+
+    - Without noise, a path that leaves the grid ends and pays `charge`. With noise the edge
+      `reflects`. A path that breaks a state's bounds or constraints pays `charge` too.
+    - `target` and `feasible` are formulas of (t, x, p) that are ≥ 0 exactly in their sets, or None
+      if there is no such set. With a `Free` horizon, `final` is the target.
+    - `controls` gives the range and samples of the controls.
+
+    Numbers that depend on the problem's data reach formulas through tables, so problems that
+    differ only in data share machine code. Raises ModelError if the grid does not fit the model,
+    or a function is not periodic in an angle.
+    """
+
+    def __init__(self, problem: Problem, grid: Grid) -> None:
+        if not isinstance(grid, Grid):
+            raise ModelError(f"`grid` must be an octl.Grid, not {grid!r}.")
+        self.problem, self.model, self.grid = problem, problem.model, grid
+        roles = "running_cost", "terminal_cost", "target", "constraints"
+        grid.check_fits(self.model, *((role, getattr(problem, role)) for role in roles))
+        self.compulsory = isinstance(problem.horizon, Free)
+        if self.compulsory and bool(problem.target) == bool(problem.final):
+            raise UnsupportedError(
+                "On a grid, a free horizon needs one place to end: a `target` or a `final` state, "
+                "but not both."
+            )
+        self.reflects = self.model.noise is not None
+        self.probe = Probe(problem, grid)
+        self._tables: list[Table] = []
+
+    def numbers(self, values: Any) -> ca.SX:
+        """`values` as a column that machine code reads at run time. Keep these rules alive."""
+        if not np.size(values):
+            return ca.SX(0, 1)
+        self._tables.append(Table(np.array(values, float).reshape(1, -1)))
+        return self._tables[-1][0]
+
+    @cached_property
+    def controls(self) -> ControlSet:
+        return ControlSet(self.probe)
+
+    @cached_property
+    def rates(self) -> Rates:
+        """Drift, variance and cost at the probe's points, for a few controls over their range."""
+        samples = self.controls.samples(5 if self.model.controls.size < 4 else 3)
+        return self.probe.rates(samples[:: 1 + len(samples) // 128])
+
+    @cached_property
+    def crossing_time(self) -> float:
+        """How long the slowest moving axis takes to cross, at typical speeds under full control."""
+        width, (drift, variance, _) = self.probe.width, self.rates
+        pace = (
+            np.abs(drift).max(axis=0).mean(axis=0) / width + variance.mean(axis=(0, 1)) / width**2
+        )
+        return float(1 / pace[pace > 0].min()) if pace.any() else 1.0
+
+    @cached_property
+    def charge(self) -> float:
+        """More than the dearest way of staying on the grid, so that no path leaves by choice.
+
+        Without a discount or a fixed horizon this is an estimate, and a solver whose values come
+        near it should assign a larger one.
+        """
+        rate, dt = self.problem.discount_rate, self.model.dt
+        lifetime = math.inf if not rate else dt / -math.expm1(-rate * dt) if dt else 1 / rate
+        duration = min(lifetime, self.probe.horizon)
+        if duration == math.inf:
+            duration = _CROSSINGS * max(self.crossing_time, dt or 0)
+        running, final = (
+            np.ptp(np.append(costs, 0)) for costs in (self.rates.cost, self.probe.terminal_costs)
+        )
+        return float(1.25 * (running * duration + final)) or 1.0
+
+    @cached_property
+    def feasible(self) -> Formula | None:
+        """≥ 0, allowing for rounding, where x meets its bounds and the constraints free of u."""
+        t, x, u, p, _ = self.model.symbols()
+        states, constraints = self.model.states, self.problem.constraints
+        slack = 1e-9 * self.grid.spacing
+        parts = [x[i] - (lo - slack[i]) for i, lo in enumerate(states.lo) if lo > -np.inf]
+        parts += [(hi + slack[i]) - x[i] for i, hi in enumerate(states.hi) if hi < np.inf]
+        if constraints and (rows := np.flatnonzero(~constraints.clauses.reads["u"].any(1))).size:
+            if equal := [constraints.labels[k] for k in rows if constraints.equalities[k]]:
+                raise UnsupportedError(
+                    f"A grid cannot hold the state to {equal[0]}. Use it to remove a state."
+                )
+            rest = np.zeros(u.numel()), self.model.p, self.model.calm
+            sizes = np.abs(constraints.clauses(self.probe.t, self.probe.x, *rest)[:, rows])
+            slack = self.numbers(1e-11 * np.nan_to_num(sizes, posinf=0).max(axis=0))
+            clauses = constraints.clauses(t, x, rest[0], p, rest[2])[rows.tolist()]
+            parts += ca.vertsplit(clauses + slack)
+        return Formula([t, x, p], [ca.mmin(ca.vcat(parts))]) if parts else None
+
+    @cached_property
+    def target(self) -> Formula | None:
+        """≥ 0 in the target. One thinner than a cell, such as a point, gains up to half a cell."""
+        if self.exact_target is None:
+            return None
+        t, x, _, p, _ = self.model.symbols()
+        clauses = self.exact_target(t, x, p) + self.numbers(self.thickening)
+        return Formula([t, x, p], [ca.mmin(clauses)])
+
+    @cached_property
+    def exact_target(self) -> Formula | None:
+        """The target as stated: clauses in (t, x, p) that are all ≥ 0 in it."""
+        t, x, _, p, _ = self.model.symbols()
+        if target := self.problem.target:
+            pairs = zip(ca.vertsplit(target.clauses(t, x, p)), target.equalities, strict=True)
+            return Formula([t, x, p], [ca.vcat([-ca.fabs(g) if e else g for g, e in pairs])])
+        if not self.compulsory:
+            return None
+        clauses = []
+        for i, (lo, hi) in enumerate(zip(*self.problem.final_box, strict=True)):
+            if self.grid.periodic[i] and hi - lo < math.inf:
+                clauses.append((hi - lo) / 2 - ca.fabs(wrap(x[i] - (lo + hi) / 2)))
+            else:
+                clauses += [x[i] - lo] * int(lo > -np.inf) + [hi - x[i]] * int(hi < np.inf)
+        return Formula([t, x, p], [ca.vcat(clauses)])
+
+    @cached_property
+    def thickening(self) -> np.ndarray:
+        """What `target` adds to each clause of `exact_target`: zeros unless the set is thin."""
+        if (exact := self.exact_target) is None:
+            return np.zeros(0)
+        grid, (t, x, _, p, _) = self.grid, self.model.symbols()
+        here = exact(t, x, p)
+        # The change over one cell turns each clause into a depth in cells.
+        changes = [
+            ca.fabs(exact(t, x + side * nudge, p) - here)
+            for nudge in np.diag(grid.spacing)
+            for side in (1, -1)
+        ]
+        change = ca.vcat([ca.mmax(row) for row in ca.vertsplit(ca.hcat(changes))])
+        depth = ca.mmin(here / (change + 1e-300))
+        # One node beyond each edge shows that a set which only touches the grid is thick.
+        axes = [np.r_[a[0] - h, a, a[-1] + h] for a, h in zip(grid.axes, grid.spacing, strict=True)]
+        moving = self.problem.target and self.problem.target.clauses.uses("t")
+        times = np.linspace(0, self.probe.t.max(), 9 if moving else 1)
+        mesh = np.meshgrid(times, *axes, indexing="ij", sparse=True)
+        depths = self._everywhere(Formula([t, x, p], [depth]), mesh[0], mesh[1:])
+        best = np.unravel_index(np.argmax(np.nan_to_num(depths, nan=-np.inf)), depths.shape)
+        if not -1 <= depths[best] < 0.5:
+            return np.zeros(here.numel())
+        when, *where = (axis[k] for axis, k in zip([times, *axes], best, strict=True))
+        change = Formula([t, x, p], [change]).function(when, where, self.model.p).full().ravel()
+        return change * (max(0.5 - max(depths[best], 0), -depths[best]) + 1e-9)
+
+    def feasible_nodes(self, t: float = 0.0) -> np.ndarray:
+        """Booleans of the grid's shape. Raises ModelError if there is no feasible node."""
+        if self.feasible is None:
+            return np.ones(self.grid.shape, bool)
+        if not (nodes := self._everywhere(self.feasible, t, self.grid.mesh) >= 0).any():
+            raise ModelError(
+                f"No node of {self.grid!r} meets the bounds and {self.problem.constraints!r}. "
+                "Move or refine the grid."
+            )
+        return nodes
+
+    def target_nodes(self, t: float = 0.0) -> np.ndarray:
+        """Booleans of the grid's shape."""
+        if self.target is None:
+            return np.zeros(self.grid.shape, bool)
+        return self._everywhere(self.target, t, self.grid.mesh) >= 0
+
+    def terminal_costs(self, t: float = 0.0) -> np.ndarray:
+        """φ at every node."""
+        if self.problem.terminal_cost.is_zero:
+            return np.zeros(self.grid.shape)
+        time, x, _, p, _ = self.model.symbols()
+        cost = Formula([time, x, p], [self.problem.terminal_cost(time, x, x, p)])
+        return self._everywhere(cost, t, self.grid.mesh)
+
+    def value(self, values: np.ndarray, dt: float | None = None) -> Value:
+        """The multilinear interpolant of `values`, in which infinite nodes have no say.
+
+        It is infinite where x is infeasible or the finite nodes weigh next to nothing. With `dt`,
+        `values` is (times, *shape) at t = 0, dt, …, and is interpolated in time too.
+        """
+        grid, table = self.grid, Table(values.reshape(-1))
+        t, x, *_ = self.model.symbols()
+        corners = grid.corners(x)
+        if dt is not None:
+            position = ca.fmin(ca.fmax(t / dt, 0), len(values) - 1)
+            below = ca.fmin(ca.floor(position), len(values) - 2)
+            layers = (below, 1 - (position - below)), (below + 1, position - below)
+            corners = [(k * grid.size + i, v * w) for k, v in layers for i, w in corners]
+        if np.isfinite(values).all():
+            result = sum(weight * table[index] for index, weight in corners)
+        else:
+            total = mass = ca.SX(0)
+            for index, weight in corners:
+                total += ca.if_else(finite := table[index] < np.inf, weight * table[index], 0)
+                mass += finite * weight
+            result = ca.if_else(mass > 1e-6, total / mass, np.inf)
+        if self.feasible:
+            inside = self.feasible(t, x, self.numbers(self.model.p)) >= 0
+            result = ca.if_else(inside, result, np.inf)
+        return Value(self.model.states, Formula([t, x], [result]), grid)
+
+    def _everywhere(self, formula: Formula, t: Any, mesh: Any) -> np.ndarray:
+        shape = np.broadcast_shapes(*(axis.shape for axis in mesh), np.shape(t))
+        require_memory(16 * math.prod(shape), repr(self.grid), "Use fewer nodes.")
+        result = np.empty(shape)
+        formula.bind([[np.asarray(t, float)], mesh, self.model.p], [[result]])()
+        return result

@@ -1,0 +1,151 @@
+"""One held step of a Problem under a grid's rules, as expressions."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import casadi as ca
+import numpy as np
+
+from octl.core.discretize import discretize
+from octl.core.grid_rules import GridRules
+from octl.core.variables import Free
+
+_MOST_BRANCHES = 32
+
+
+class Outcome(NamedTuple):
+    """`cost` is expected, and includes what is paid on ending. Each of `branches` is the chance
+    of going on and the state then reached; the rest of the chance ends the path. `lost` is the
+    chance of ending with the charge, and `miss` says by how much, in widths of the grid."""
+
+    cost: ca.SX
+    branches: list[tuple[ca.SX, ca.SX]]
+    lost: ca.SX
+    miss: ca.SX
+
+
+class _Path(NamedTuple):
+    share: Any  # Of the step, before the target is entered.
+    arrived: Any
+    arrival: ca.SX
+    lost: ca.SX
+
+
+class GridStep:
+    """Holds a control for `dt`, by `discretize`, and applies the rules along the way.
+
+    The target and the constraints are checked about once a cell, so that a long step neither
+    jumps a wall nor overshoots the target. Noise becomes a few branches with its mean and
+    covariance. A discrete-time model is checked at its steps only.
+    """
+
+    def __init__(self, rules: GridRules, dt: float) -> None:
+        self.rules, self.dt, model = rules, dt, rules.model
+        self.discount = math.exp(-rules.problem.discount_rate * dt)
+        self.continuous = model.dt is None
+        substeps, self._checks = 1, 1
+        if self.continuous:
+            controls = rules.controls
+            corners = np.array([controls.lo, controls.rest, controls.hi])
+            stiffest = np.quantile(rules.probe.frequencies(corners), 0.99)
+            substeps = int(np.clip(math.ceil(dt * stiffest), 1, 32))
+            cells = np.quantile((np.abs(rules.rates.drift) / rules.grid.spacing).max(-1), 0.9) * dt
+            self._checks = int(np.clip(math.ceil(cells), 2, 32))
+        # A free horizon spares `dt` from having to divide a fixed one.
+        self.stepped = discretize(rules.problem.replace(horizon=Free()), dt, substeps=substeps)
+        self._chances, self._draws = self._quadrature()
+
+    @property
+    def branches(self) -> int:
+        return len(self._chances)
+
+    def __call__(self, t: Any, x: ca.SX, u: ca.SX, p: ca.SX, charge: Any) -> Outcome:
+        """The outcome from a state outside the target. From one inside, the path just goes on."""
+        rules, grid, stepped = self.rules, self.rules.grid, self.stepped.model
+        at = t, x, u, p, stepped.calm
+        mean, running = stepped.dynamics(*at), self.stepped.running_cost(*at)
+        ends = [mean]
+        if stepped.noise:
+            sigma = ca.reshape(stepped.noise(*at), -1, grid.ndim).T
+            ends = [mean + sigma @ ca.DM(draw) for draw in self._draws]
+        bend = mean - x - self.dt * rules.model.dynamics(*at) if self.continuous else 0 * x
+        paths = [self._follow(t, x, end, bend, p) for end in ends]
+        chances, shares = list(self._chances), [path.share for path in paths]
+        if stepped.noise and self.continuous and rules.target:
+            # A walk cut short by the target stays fair if the odds and the time are adjusted.
+            for k in range(0, len(paths), 2):
+                up, down = (ca.fmax(share, 1e-9) for share in shares[k : k + 2])
+                weight = 2 * chances[k] / (up + down)
+                chances[k : k + 2], shares[k : k + 2] = (
+                    (weight * down, weight * up),
+                    [up * down] * 2,
+                )
+
+        possible = ca.logic_and(rules.controls.allows(t, x, u, p), ca.fabs(running) < np.inf)
+        cost, lost, branches = ca.SX(0), ca.SX(0), []
+        for chance, share, path, end in zip(chances, shares, paths, ends, strict=True):
+            failed = ca.logic_or(path.lost, ca.logic_not(possible))
+            paid = rules.problem.terminal_cost(t + share * self.dt, path.arrival, x, p)
+            paid = ca.if_else(path.arrived, paid * self._discounting(share), 0)
+            cost += chance * ca.if_else(failed, charge, share * running + paid)
+            lost += chance * failed
+            branches.append((chance * ca.logic_not(ca.logic_or(failed, path.arrived)), end))
+
+        beyond = ca.fmax(ca.fmax(grid.lo - mean, mean - grid.hi), 0)
+        miss = ca.dot(beyond, ca.DM(~grid.periodic / (grid.hi - grid.lo)))
+        if rules.feasible:
+            miss += ca.fmax(-rules.feasible(t + self.dt, mean, p), 0)
+        return Outcome(cost, branches, lost, ca.if_else(possible, miss, np.inf))
+
+    def _discounting(self, share: Any) -> Any:
+        return ca.exp(-self.rules.problem.discount_rate * self.dt * share)
+
+    def _follow(self, t: Any, x: ca.SX, end: ca.SX, bend: ca.SX, p: ca.SX) -> _Path:
+        """What the path meets, on the parabola from x to `end`."""
+        rules = self.rules
+
+        def along(share: Any) -> ca.SX:
+            return x + share * (end - x) - share * (1 - share) * bend
+
+        share, arrived, lost = ca.SX(1), ca.SX(0), ca.SX(0)
+        before = rules.target(t, x, p) if rules.target else ca.SX(-1)
+        outside = before < 0
+        for k in range(1, self._checks + 1):
+            when = t + k / self._checks * self.dt
+            point = end if k == self._checks else along(k / self._checks)
+            if rules.target:
+                margin = rules.target(when, point, p)
+                enters = outside * (margin >= 0) * ca.logic_not(ca.logic_or(arrived, lost))
+                if self.continuous:
+                    entry = (k - margin / (margin - before)) / self._checks
+                    share = ca.if_else(enters, entry, share)
+                arrived, before = ca.logic_or(arrived, enters), margin
+            if rules.feasible:
+                breaks = ca.logic_not(rules.feasible(when, point, p) >= 0)
+                # Between checks, a target on a wall is met before the wall.
+                spared = arrived if self.continuous else 0
+                lost = ca.logic_or(lost, ca.logic_and(breaks, ca.logic_not(spared)))
+        kept = ca.logic_all(ca.fabs(end) < np.inf) if rules.reflects else rules.grid.contains(end)
+        lost = ca.logic_or(lost, ca.logic_not(ca.logic_or(arrived, kept)))
+        return _Path(share, arrived, along(share) if self.continuous else end, lost)
+
+    def _quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        """Chances and draws that stand for N(0, I). Two for each source come in opposite pairs."""
+        noise = self.stepped.model.noise
+        if noise is None:
+            return np.ones(1), np.zeros((1, 0))
+        n, function = self.rules.grid.ndim, noise.formula.function
+        sigma = ca.reshape(function.call(function.sx_in())[0], -1, n)
+        sources = np.eye(sigma.shape[0])[[not row.is_zero() for row in ca.vertsplit(sigma)]]
+        count = len(sources)
+        if not self.continuous:
+            # The model's own step stays as long on a finer grid, so the law itself must sharpen.
+            spread = np.sqrt(self.rules.rates.variance.mean(axis=(0, 1)) * self.dt)
+            wanted = 3 + 2 * round((spread / self.rules.grid.spacing).max() / 2)
+            if (order := min(wanted, 15, int(_MOST_BRANCHES ** (1 / count)))) >= 3:
+                nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+                picks = np.array(list(itertools.product(range(order), repeat=count)))
+                return (weights / weights.sum())[picks].prod(axis=1), nodes[picks] @ sources
+        pairs = math.sqrt(count) * np.stack([sources, -sources], axis=1)
+        return np.full(2 * count, 0.5 / count), pairs.reshape(2 * count, -1)

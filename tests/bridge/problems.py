@@ -1,0 +1,161 @@
+"""Problems with known values, each with a grid for any number of nodes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import solve_continuous_are
+
+from octl import Angle, Free, Grid, Model, Problem, Real
+
+
+class Case(NamedTuple):
+    problem: Problem
+    exact: Any  # The value at t = 0, for states (..., n).
+    inner: float = 1  # Values are compared where every |state| is at most this.
+
+    def grid(self, nodes):
+        return Grid(self.problem.model, nodes)
+
+    def points(self):
+        return (
+            np.random.default_rng(0).uniform(-1, 1, (400, self.problem.model.states.size))
+            * self.inner
+        )
+
+    def error(self, solution):
+        x = self.points()
+        x = x[np.isfinite(self.exact(x))]
+        return np.abs(solution.value(x) - self.exact(x)).mean() / np.abs(self.exact(x)).mean()
+
+
+def pendulum():
+    model = Model(
+        lambda x, u: (x.omega, 9.81 * np.sin(x.theta) - 0.1 * x.omega + u.tau),
+        states={"theta": Angle(), "omega": Real(span=(-9, 9))},
+        controls={"tau": Real(-3, 3)},
+    )
+    return Problem(
+        model,
+        running_cost=lambda x, u: 2 * (1 - np.cos(x.theta)) + 0.1 * x.omega**2 + 0.1 * u.tau**2,
+        horizon=np.inf,
+        discount_rate=0.1,
+        initial={"theta": np.pi, "omega": 0},
+    )
+
+
+def cart(limit=np.inf, box=2, **options):
+    states = {"x": Real(span=(-box, box)), "v": Real(span=(-box, box))}
+    controls = {"a": Real(-limit, limit)}
+    return Model(lambda x, u: (x.v, u.a), states=states, controls=controls, **options)
+
+
+def line(dynamics=lambda u: u.a, box=1, limit=1, **options):
+    states, controls = {"x": Real(span=(-box, box))}, {"a": Real(-limit, limit)}
+    return Model(dynamics, states=states, controls=controls, **options)
+
+
+def quadratic(matrix, x):
+    return np.einsum("...i,ij,...j", x, matrix, x)
+
+
+def regulator(rate=0.5, noise=None, limit=np.inf):
+    """The cart with cost x² + v² + a²."""
+    a = np.array([[0, 1], [0, 0]]) - rate / 2 * np.eye(2)
+    p = solve_continuous_are(a, np.array([[0.0], [1]]), np.eye(2), np.eye(1))
+    shift = 0 if noise is None else np.trace(noise @ noise.T @ p) / rate
+    model = cart(limit, 2 if noise is None else 4, noise=noise)
+    problem = Problem(
+        model, running_cost=lambda x, u: x @ x + u.a**2, horizon=np.inf, discount_rate=rate
+    )
+    return Case(problem, lambda x: quadratic(p, x) + shift)
+
+
+def noisy_regulator():
+    return regulator(noise=np.array([[0.3, 0], [0.2, 0.4]]))
+
+
+def finite_horizon():
+    problem = Problem(
+        cart(box=3), running_cost=lambda u: u.a**2, terminal_cost=lambda x: x.x**2, horizon=1
+    )
+    return Case(problem, lambda x: (x[..., 0] + x[..., 1]) ** 2 / (4 / 3))
+
+
+def cubic():
+    model = line(lambda x, u: u.a - x.x**3, box=2, limit=np.inf)
+    problem = Problem(model, running_cost=lambda x, u: x.x**2 + u.a**2, horizon=np.inf)
+
+    def exact(x):
+        square = x[..., 0] ** 2
+        return (square * np.sqrt(1 + square**2) + np.arcsinh(square) - square**2) / 2
+
+    return Case(problem, exact, 2)
+
+
+def minimum_time():
+    def exact(z):
+        x, v = np.moveaxis(z, -1, 0)
+        side = np.where(x + v * abs(v) / 2 >= 0, 1, -1)
+        return side * v + 2 * np.sqrt(side * x + v**2 / 2)
+
+    return Case(Problem(cart(1), running_cost=1, horizon=Free(), final={"x": 0, "v": 0}), exact)
+
+
+def obstacle():
+    """The shortest way round a disc, with a disc of velocities."""
+    states = {"x": Real(span=(-2, 2)), "y": Real(span=(-2, 2))}
+    problem = Problem(
+        Model(lambda u: u, states=states, controls=["a", "b"]),
+        running_cost=1,
+        horizon=Free(),
+        final={"x": 1.5, "y": 0},
+        constraints=lambda x, u: [x @ x >= 0.25, u @ u <= 1],
+    )
+
+    def exact(z):
+        x, y = np.moveaxis(z, -1, 0)
+        d = np.maximum(np.hypot(x, y), 0.5)
+        arc = abs(np.arctan2(y, x)) - np.arccos(0.5 / d) - np.arccos(1 / 3)
+        round_it = np.sqrt(d**2 - 0.25) + np.sqrt(2) + arc / 2
+        return np.where(d > 0.5, np.where(arc <= 0, np.hypot(x - 1.5, y), round_it), np.inf)
+
+    return Case(problem, exact, 1.8)
+
+
+def escape():
+    problem = Problem(
+        line(), running_cost=1, horizon=np.inf, discount_rate=1, target=lambda x: abs(x.x) >= 1
+    )
+    return Case(problem, lambda x: 1 - np.exp(abs(x[..., 0]) - 1))
+
+
+def noisy_escape():
+    problem = Problem(
+        line(noise=0.5), running_cost=1, horizon=Free(), target=lambda x: abs(x.x) >= 1
+    )
+    return Case(
+        problem, lambda x: 1 - abs(x[..., 0]) - (np.exp(-8 * abs(x[..., 0])) - np.exp(-8)) / 8
+    )
+
+
+def wall():
+    problem = Problem(
+        line(box=1.5),
+        running_cost=lambda x: x.x,
+        horizon=np.inf,
+        discount_rate=1,
+        constraints=lambda x: abs(x.x) <= 1,
+    )
+    return Case(problem, lambda x: x[..., 0] - 1 + np.exp(-1 - x[..., 0]))
+
+
+def two_masses():
+    """Two unit masses on a unit spring, each with its own force."""
+    a = np.array([[0, 1, 0, 0], [-1, 0, 1, 0], [0, 0, 0, 1], [1, 0, -1, 0]])
+    b = np.eye(4)[:, [1, 3]]
+    model = Model(
+        lambda x, u: a @ x + b @ u, states={"z": Real(span=(-2, 2), size=4)}, controls=["f", "g"]
+    )
+    p = solve_continuous_are(a, b, np.eye(4), np.eye(2))
+    problem = Problem(model, running_cost=lambda x, u: x @ x + u @ u, horizon=np.inf)
+    return Case(problem, lambda x: quadratic(p, x))
