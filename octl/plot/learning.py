@@ -37,12 +37,23 @@ def sizes(
     return _with_legend(ax, label)
 
 
-def band(
-    x: np.ndarray, middle: np.ndarray, lo: np.ndarray, hi: np.ndarray, ax: "Axes", label: str | None
+def curve(
+    x: np.ndarray,
+    y: np.ndarray,
+    ax: "Axes",
+    label: str | None = None,
+    band: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> "Axes":
-    """A curve within a shaded interval."""
-    (line,) = ax.plot(x, middle, label=label and plain(label))
-    ax.fill_between(x, lo, hi, color=line.get_color(), alpha=0.2, linewidth=0)
+    """A line, within a shaded `band` if there is one."""
+    (line,) = ax.plot(x, y, label=label and plain(label))
+    if band is not None:
+        ax.fill_between(x, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    return _with_legend(ax, label)
+
+
+def guide(x: np.ndarray, y: np.ndarray, ax: "Axes", label: str) -> "Axes":
+    """A dashed line to read the curves against."""
+    ax.plot(x, y, "--", color="0.3", linewidth=1, label=plain(label))
     return _with_legend(ax, label)
 
 

@@ -1,0 +1,160 @@
+"""Playing many independent runs."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.bandits.arms import Arms
+from octl.bandits.results import Race, Regret
+from octl.bandits.rules import Code, Kind, Rule
+from octl.core.checks import require_memory, whole
+from octl.core.errors import ModelError, unknown
+from octl.core.frozen import FrozenDict
+from octl.core.progress import progress
+from octl.native import parallel
+
+if TYPE_CHECKING:
+    from octl.bandits.loop import State
+
+# Runs are summed in fixed blocks, so that the thread count cannot change the rounding.
+_BLOCKS = 16
+# Scores that a block computes in one call, which must be short enough for Ctrl-C.
+_WORK = 4_000_000
+
+
+def play(arms: Arms, rule: Any, *, steps: int = 1000, runs: int = 1000, rng: Any = None) -> Regret:
+    """Play `rule` on `arms` for `steps` pulls, `runs` times over.
+
+    A rule of your own plays all runs at once. It is a function of any of `t` (pulls so far),
+    `counts`, `means` (each (runs, arms); a mean is 0 until its arm is pulled) and `rng`. It
+    returns a score for each arm, (runs, arms), of which the highest is pulled, or the arms
+    themselves, (runs,). A rule with memory is an object that can be called so, and has
+    `update(arm, reward)`, both (runs,), and perhaps `reset(runs, arms)`.
+
+    Raises ModelError for a wrong argument, or a wrong answer from your rule.
+    """
+    from octl.bandits.loop import State, advance
+
+    if not isinstance(arms, Arms):
+        raise ModelError(f"`arms` must be such as bandits.Bernoulli([0.9, 0.8]), not {arms!r}.")
+    if isinstance(rule, type) or not (isinstance(rule, Rule) or callable(rule)):
+        raise ModelError(f"`rule` must be such as bandits.UCB1(), or a function, not {rule!r}.")
+    steps, runs, rng = whole("steps", steps), whole("runs", runs), np.random.default_rng(rng)
+    built_in = isinstance(rule, Rule)
+    kind, *settings = rule.code(arms) if built_in else Code(Kind.GIVEN)
+    code = Code(int(kind), *map(float, settings))
+    state = _start(arms, runs, code, rng)
+    run = partial(advance, code, getattr(arms, "sd", 0.0), getattr(arms, "drift", 0.0))
+
+    marks = _marks(steps)
+    count = min(-(-runs // 8), _BLOCKS) if built_in else 1
+    blocks = list(map(State, *(np.array_split(part, count) for part in state)))
+    totals = np.zeros((count, len(marks), 4))
+    stride = max(_WORK // blocks[0].truth.size, 1) if built_in else 1
+    choose = None if built_in else _chooser(rule, state, rng)
+
+    def block(span: tuple[int, int], mark: int, i: int) -> None:
+        run(blocks[i], span, marks[mark:], totals[i, mark:])
+
+    with progress("Playing", total=steps) as bar:
+        for t in range(0, steps, stride):
+            if choose:
+                state.arm[:] = choose(t)
+            span = t, min(t + stride, steps)
+            parallel(partial(block, span, marks.searchsorted(t, "right")), range(count))
+            if hasattr(rule, "update"):
+                rule.update(state.arm.copy(), state.reward.copy())
+            bar.update(span[1] - t)
+
+    regret, square, reward, optimal = totals.sum(axis=0).T / runs
+    variance = np.maximum(square - regret**2, 0) / (runs - 1 if runs > 1 else np.nan)
+    pulls = np.diff(marks, prepend=0)
+    curves = regret, np.sqrt(variance), reward / pulls, optimal / pulls
+    return Regret(arms, marks, *curves, state.regret, state.counts.astype(np.int64))
+
+
+def race(
+    arms: Arms,
+    rules: Mapping[str, Any] | Sequence[Any],
+    *,
+    steps: int = 1000,
+    runs: int = 1000,
+    rng: Any = None,
+) -> Race:
+    """`play` each of `rules`, a list or a dict by name, on the same random arms and noise."""
+    if not isinstance(rules, Mapping):
+        listed = list(rules) if np.iterable(rules) else [rules]
+        names = [getattr(rule, "__name__", None) or repr(rule) for rule in listed]
+        names = [f"{k} ({i})" if names.count(k) > 1 else k for i, k in enumerate(names)]
+        rules = dict(zip(names, listed, strict=True))
+    if not rules:
+        raise ModelError("`rules` is empty. Give at least one, such as bandits.UCB1().")
+    seed = np.random.default_rng(rng).integers(2**63) if not np.isscalar(rng) else rng
+    results = {str(k): play(arms, v, steps=steps, runs=runs, rng=seed) for k, v in rules.items()}
+    return Race(FrozenDict(results))
+
+
+def _start(arms: Arms, runs: int, code: Code, rng: np.random.Generator) -> "State":
+    from octl.bandits.loop import State
+
+    size = len(arms.means)
+    require_memory(runs * (88 * size + 48), f"{runs:,} runs", "Play fewer at once.")
+    truth = arms.means + getattr(arms, "spread", 0) * rng.standard_normal((runs, size))
+    counts, means, scores = np.zeros((3, runs, size))
+    memory, draws = np.zeros((2, runs, 2 * size))
+    means += code.initial
+    if code.kind == Kind.BETA:
+        memory += np.repeat([code.first, code.second], size)
+    streams, luck = (rng.integers(2**64, size=n, dtype=np.uint64) for n in (memory.shape, runs))
+    rest = truth.max(axis=1), np.zeros(runs, np.int64), *np.zeros((3, runs))
+    return State(truth, counts, means, scores, memory, draws, streams, luck, *rest)
+
+
+def _marks(steps: int) -> np.ndarray:
+    """Every pull of a short game. For a long one, marks that suit both linear and log axes."""
+    spaced = np.linspace(1, steps, min(steps, 2000)), np.geomspace(1, steps, 200)
+    return np.unique(np.rint(np.concatenate(spaced))).astype(np.int64)
+
+
+def _chooser(rule: Any, state: "State", rng: np.random.Generator) -> Callable[[int], np.ndarray]:
+    """A user's rule as a function from the time to each run's arm."""
+    runs, arms = state.counts.shape
+    counts, means = state.counts.view(), state.means.view()
+    counts.flags.writeable = means.flags.writeable = False
+    offered = {"t": 0, "counts": counts, "means": means, "rng": rng}
+    parameters = inspect.signature(rule).parameters
+    for name, parameter in parameters.items():
+        if name not in offered and parameter.default is parameter.empty:
+            raise ModelError(unknown(name, "argument for a rule called", offered))
+    if hasattr(rule, "reset"):
+        rule.reset(runs, arms)
+
+    def choose(t: int) -> np.ndarray:
+        offered["t"] = t
+        with np.errstate(divide="ignore", invalid="ignore"):
+            answer = np.asarray(rule(**{k: v for k, v in offered.items() if k in parameters}))
+        if answer.shape == (runs, arms):
+            # An index such as √(ln t / n) is NaN before the first pull, and means "try it".
+            answer = np.where(np.isnan(answer) & (counts == 0), np.inf, answer)
+            if np.isnan(answer).any():
+                raise ModelError(f"At t = {t} the rule gave an arm the score NaN.")
+            best = answer == answer.max(axis=1, keepdims=True)
+            return (best if best.sum() == runs else best * (1 + rng.random(best.shape))).argmax(1)
+        if answer.shape not in ((), (runs,)) or answer.dtype.kind not in "iu":
+            raise ModelError(
+                f"A rule must return scores of shape (runs, arms) = {runs, arms}, or whole "
+                f"numbers of shape ({runs},), but gave {answer.dtype} of shape {answer.shape}."
+            )
+        if answer.ndim == 0 and runs > 1 and parameters.keys() & {"counts", "means"}:
+            raise ModelError(
+                "The rule gave one arm for all runs, but `counts` and `means` have a row for "
+                "each run. Reduce with axis=1, or return the scores themselves."
+            )
+        if answer.min() < 0 or answer.max() >= arms:
+            raise ModelError(f"At t = {t} the rule chose an arm outside 0 to {arms - 1}.")
+        return answer
+
+    return choose

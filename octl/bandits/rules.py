@@ -1,0 +1,122 @@
+"""Rules for choosing an arm. All break ties at random, and none reads the means."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from octl.bandits.arms import Arms, Gaussian
+from octl.core.checks import numbers, positive
+from octl.core.errors import ModelError
+from octl.core.frozen import Frozen
+
+
+class Kind(IntEnum):
+    """The branches of the compiled loop. With GIVEN, the arms are chosen outside it."""
+
+    GIVEN, GREEDY, UCB, KL, BETA, NORMAL, GRADIENT = range(7)
+
+
+class Code(NamedTuple):
+    """A rule as numbers: its two settings, and the start and step size of its estimates."""
+
+    kind: int
+    first: float = 0.0
+    second: float = 0.0
+    initial: float = 0.0
+    step_size: float = 0.0
+
+
+class Rule(Frozen):
+    """A built-in rule. It may know the arms' family and their `sd`."""
+
+    def code(self, arms: Arms) -> Code:
+        raise NotImplementedError
+
+
+class EpsilonGreedy(Rule):
+    """With probability `epsilon` any arm, else the best so far.
+
+    Estimates start at `initial`. They are sample means, or with `step_size` α follow
+    Q ← Q + α (r − Q), which forgets and so tracks drifting arms.
+    """
+
+    epsilon: float = 0.1
+    step_size: float | None = None
+    initial: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("epsilon", "step_size") if self.step_size is not None else ("epsilon",):
+            if positive(name, value := getattr(self, name), zero=name == "epsilon") > 1:
+                raise ModelError(f"`{name}` must be at most 1, but is {value!r}.")
+        if numbers("`initial`", self.initial, finite=True).ndim:
+            raise ModelError(f"`initial` must be one number, not {self.initial!r}.")
+
+    def code(self, arms: Arms) -> Code:
+        return Code(Kind.GREEDY, self.epsilon, 0, self.initial, self.step_size or 0)
+
+
+class UCB1(Rule):
+    """Each arm once, then the largest mean + c √(ln t / n). By default c = √2, times any `sd`."""
+
+    c: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.c is not None:
+            positive("c", self.c, zero=True)
+
+    def code(self, arms: Arms) -> Code:
+        return Code(Kind.UCB, math.sqrt(2) * getattr(arms, "sd", 1) if self.c is None else self.c)
+
+
+class KLUCB(Rule):
+    """Each arm once, then the largest q for which n KL(mean, q) ≤ ln t.
+
+    On Gaussian arms this is `UCB1()`.
+    """
+
+    def code(self, arms: Arms) -> Code:
+        return UCB1().code(arms) if isinstance(arms, Gaussian) else Code(Kind.KL)
+
+
+class Thompson(Rule):
+    """The best arm in one draw from the posterior.
+
+    For Bernoulli arms `prior` is Beta's (α, β), by default (1, 1). For Gaussian arms it is the
+    (mean, sd) of a normal, by default flat, so that each arm is first pulled once.
+    """
+
+    prior: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.prior is not None:
+            pair = numbers("`prior`", self.prior, finite=True)
+            if pair.shape != (2,) or pair[1] <= 0:
+                raise ModelError(
+                    "`prior` must be (α, β) for Bernoulli arms or (mean, sd) for Gaussian arms, "
+                    f"with β or sd above 0, but is {self.prior!r}."
+                )
+            self._set(prior=tuple(pair.tolist()))
+
+    def code(self, arms: Arms) -> Code:
+        if isinstance(arms, Gaussian):
+            mean, sd = self.prior or (0, math.inf)
+            # The prior is worth this many pulls.
+            return Code(Kind.NORMAL, mean, (arms.sd / sd) ** 2)
+        alpha, beta = self.prior or (1, 1)
+        return Code(Kind.BETA, positive("prior[0]", alpha), beta)
+
+
+class Gradient(Rule):
+    """Softmax over preferences H, with H ← H + α (r − r̄)(1ₐ − π), where α is `step_size`.
+
+    r̄ is the mean of the rewards so far, this one included, or 0 without `baseline`.
+    """
+
+    step_size: float = 0.1
+    baseline: bool = True
+
+    def __post_init__(self) -> None:
+        positive("step_size", self.step_size)
+
+    def code(self, arms: Arms) -> Code:
+        return Code(Kind.GRADIENT, self.step_size, bool(self.baseline))
