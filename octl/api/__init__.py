@@ -1,1 +1,1 @@
-"""`solve` with its defaults, and `save` and `load`."""
+"""`solve`, with its defaults."""

@@ -48,6 +48,11 @@ def numbers(what: str, value: Any, *, finite: bool = False) -> np.ndarray:
     return array
 
 
+def is_sequence(value: Any) -> bool:
+    """Whether `value` is a tuple, a list, or an array with at least one axis."""
+    return isinstance(value, tuple | list | np.ndarray) and np.iterable(value)
+
+
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Raise TooLargeError unless `size` bytes are free. Call it before allocating them."""
     if size < 1e8:

@@ -1,5 +1,6 @@
 """A continuous problem under a zero-order hold."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -149,7 +150,7 @@ def _exact(model: Model, s: Symbols, rates: Rates, h: float) -> Step:
 
     def step(t: ca.SX, x: ca.SX) -> tuple[ca.SX, ca.SX]:
         accrued: Any = 0
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in itertools.pairwise(edges):
             for node, weight in zip(nodes, weights, strict=True):
                 time = start + (end - start) * (node + 1) / 2
                 accrued += (end - start) / 2 * weight * rates(t + time, flow(x, time))

@@ -25,6 +25,10 @@ class OutsideGridError(Error, ValueError):
     """A value or control was asked for outside the grid it was computed on."""
 
 
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
 class SolveError(Error, RuntimeError):
     """A method did not reach its tolerance. `last` holds its last iterate, which is no answer."""
 

@@ -12,6 +12,7 @@ class Feature(Enum):
     REACHABILITY = "Reachability"
     MDP = "an MDP"
     ENVIRONMENT = "a Gymnasium environment"
+    LOG = "a log of transitions"
 
     FINITE_HORIZON = "a fixed, finite horizon"
     INFINITE_HORIZON = "an infinite horizon"

@@ -8,11 +8,12 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from octl.core.checks import numbers, require_memory, whole
+from octl.core.checks import is_sequence, numbers, require_memory, whole
 from octl.core.errors import ModelError, listing, unknown
 from octl.core.frozen import Frozen
 from octl.core.model import Model
 from octl.core.space import Space
+from octl.core.timescale import typical
 from octl.core.variables import interval
 from octl.native import Formula, Table
 
@@ -175,14 +176,14 @@ class Grid(Frozen):
 
 def _axis(states: Space, i: int, entry: Any) -> tuple[float, float, int]:
     name = states.labels[i]
-    if np.isscalar(entry):
+    if not is_sequence(entry):
         if not np.isfinite(states.span.hi[i] - states.span.lo[i]):
             raise ModelError(
                 f"The state `{name}` has no span and no bounds, so its axis needs ends: "
                 f"{name}=(lo, hi, {entry})."
             )
         entry = states.span.lo[i], states.span.hi[i], entry
-    if not np.iterable(entry) or len(entry) != 3:
+    if len(entry) != 3:
         raise ModelError(f"The axis for `{name}` must be n or (lo, hi, n), not {entry!r}.")
     lo, hi = map(float, interval(f"The axis for `{name}`", entry[:2]))
     if not 0 < hi - lo < math.inf:
@@ -209,12 +210,11 @@ def _probe(grid: Grid, model: Model) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
 
     def within(lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
-        lo = np.where(np.isfinite(lo), lo, np.minimum(hi, 1) - 2)
-        return rng.uniform(lo, np.where(np.isfinite(hi), hi, lo + 2), (24, len(lo))).T
+        return rng.uniform(lo, hi, (24, len(lo))).T
 
     x = within(grid.lo, grid.hi)
     at = {"t": within(np.zeros(1), np.ones(1)), "x": x, "x0": x, "p": within(model.p, model.p)}
-    return at | {"u": within(*model.controls.span), "d": within(*model.disturbances.span)}
+    return at | {"u": within(*typical(model.controls)), "d": within(*typical(model.disturbances))}
 
 
 def _check_periodic(
@@ -236,5 +236,5 @@ def _check_periodic(
                 raise ModelError(
                     f"`{role}` changes when the angle `{name}` gains a whole turn, so it cannot "
                     f"live on a grid that wraps. Write octl.wrap(x.{name}) in place of x.{name}, "
-                    "or octl.wrap(x." + name + " - goal) for a distance, or declare it as Real."
+                    f"or octl.wrap(x.{name} - goal) for a distance, or declare it as Real."
                 )

@@ -48,9 +48,7 @@ class Method(Frozen):
         raise NotImplementedError
 
 
-KINDS = frozenset(
-    {Feature.PROBLEM, Feature.PHASES, Feature.REACHABILITY, Feature.MDP, Feature.ENVIRONMENT}
-)
+KINDS = frozenset(list(Feature)[: list(Feature).index(Feature.FINITE_HORIZON)])
 
 
 def features_of(statement: Any) -> frozenset[Feature]:

@@ -32,9 +32,11 @@ class Piecewise(Frozen):
         sizes = np.array([len(piece) for piece in nodes])
         coefficients = np.zeros((len(sizes), sizes.max(), values[0].shape[1]))
         for size in np.unique(sizes):
-            pieces = np.flatnonzero(sizes == size)
+            pieces = np.flatnonzero(sizes == size).tolist()
             basis = chebyshev.chebvander(2 * np.array([nodes[k] for k in pieces]) - 1, size - 1)
-            coefficients[pieces, :size] = np.linalg.solve(basis, [values[k] for k in pieces])
+            coefficients[pieces, :size] = np.linalg.solve(
+                basis, np.array([values[k] for k in pieces])
+            )
         return cls(np.asarray(breaks, float), coefficients)
 
     @classmethod

@@ -1,14 +1,15 @@
 """Controls and values as functions of the state, in machine code."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
 import casadi as ca
 import numpy as np
 
-from octl.core.checks import one_of, positive
+from octl.core.checks import numbers, one_of, positive
 from octl.core.errors import ModelError, OutsideGridError
-from octl.core.frozen import Frozen
+from octl.core.frozen import Frozen, FrozenDict
 from octl.core.grid import Grid
 from octl.core.model import Model
 from octl.core.space import Space
@@ -87,15 +88,25 @@ class Policy(StateFunction):
     """A control law that runs as machine code: `Policy(model, lambda x: -2 * x.omega)`.
 
     `function` takes any of `t, x, p` and returns one value for each control, or is a `Formula`
-    of (t, x). `period` is how long `simulate` holds each control: 0 for continuous feedback,
-    None to leave it to the simulator. Outside `domain`, a grid, the policy is not valid.
+    of (t, x). The other arguments tell `simulate` how to run it:
 
-    `simulate` also takes any Python callable, more slowly. One with state may have `reset()`,
-    and any may have `period` and `domain`.
+    | | |
+    |---|---|
+    | `period` | how long to hold each control; 0 for continuous feedback |
+    | `domain` | the grid outside which the policy is not valid |
+    | `tolerance` | for each state, how near it can come to a target or keep to a constraint |
+    | `horizon` | when its plan ends, which settles a horizon that is free or infinite |
+    | `params` | the values it chose for `Free` parameters |
+
+    `simulate` also takes any Python callable, more slowly, and reads the same attributes from
+    it if it has them. One with state may have `reset()`.
     """
 
     controls: Space
     period: float | None
+    tolerance: np.ndarray | None
+    horizon: float | None
+    params: FrozenDict
 
     def __init__(
         self,
@@ -104,15 +115,25 @@ class Policy(StateFunction):
         *,
         period: float | None = None,
         domain: Grid | None = None,
+        tolerance: Any = None,
+        horizon: float | None = None,
+        params: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(function, Formula):
             shape = one_each(model.controls.layout, "control")
             law = trace(function, "policy", model.signature("t x p"), shape)
             t, x, *_ = model.symbols()
             function = Formula([t, x], [law(t, x, model.p)])
-        period = None if period is None else positive("period", period, zero=True)
-        self._set(states=model.states, controls=model.controls)
-        self._set(formula=function, period=period, domain=domain)
+        self._set(
+            states=model.states,
+            controls=model.controls,
+            formula=function,
+            period=None if period is None else positive("period", period, zero=True),
+            domain=domain,
+            tolerance=None if tolerance is None else numbers("`tolerance`", tolerance),
+            horizon=horizon,
+            params=FrozenDict(params or {}),
+        )
 
     def __call__(self, x: Any, t: Any = 0.0, *, outside: str = "raise") -> Any:
         """(..., controls) for x of shape (..., states). Raises OutsideGridError off the domain."""
@@ -125,6 +146,7 @@ class Policy(StateFunction):
         return f"Policy({', '.join(self.states)} → {', '.join(self.controls)})"
 
     def replace(self, **changes: Any) -> "Policy":
-        """A copy with another `period` or `domain`."""
-        arguments = {"function": self.formula, "period": self.period, "domain": self.domain}
-        return Policy(self, **arguments | changes)  # type: ignore[arg-type]
+        """The same law with other settings, such as `period`."""
+        names = "period", "domain", "tolerance", "horizon", "params"
+        settings = {name: getattr(self, name) for name in names} | changes
+        return Policy(self, self.formula, **settings)  # type: ignore[arg-type]

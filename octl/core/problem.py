@@ -136,7 +136,8 @@ class Problem(Frozen):
         timed = [self.running_cost, *(s.clauses for s in sets if s)]
         timed += [integral.function for integral in self.integrals]
         timed += [self.terminal_cost] if free or self.target else []
-        on_x = on_u = np.zeros(0, bool)
+        on_x: Any = np.zeros(0, bool)
+        on_u = on_x
         if self.constraints:
             on_x, on_u = (self.constraints.clauses.reads[a].any(axis=1) for a in "xu")
         has = {
@@ -195,12 +196,11 @@ def _conditions(model: Model, given: Any, what: str) -> FrozenDict:
             raise ModelError(f"`{what}` must be one state, but has shape {vector.shape}.")
         given = {name: vector[states.places[name]] for name in states}
     lo, hi = states.box(given or {}, what)
-    conditions = {}
+    conditions: dict[str, Any] = {}
     for name in given or {}:
         low, high = (end[states.places[name]] for end in (lo, hi))
-        if not low.ndim:
-            low, high = float(low), float(high)
-        conditions[name] = low if np.array_equal(low, high) else (low, high)
+        ends = (low, high) if low.ndim else (float(low), float(high))
+        conditions[name] = ends[0] if np.array_equal(low, high) else ends
     return FrozenDict(conditions)
 
 

@@ -124,7 +124,7 @@ def _at_most(a: ca.SX, b: ca.SX) -> Iterator[tuple[ca.SX, bool, str]]:
     elif b.is_op(ca.OP_FMIN):
         for part in (b.dep(0), b.dep(1)):
             yield from _at_most(a, part)
-    elif a.is_constant() and float(a) == -np.inf or b.is_constant() and float(b) == np.inf:
+    elif (a.is_constant() and float(a) == -np.inf) or (b.is_constant() and float(b) == np.inf):
         return
     elif a.is_constant():
         yield b - a, False, f"{_text(b)} >= {_text(a)}"

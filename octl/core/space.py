@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
-from octl.core.checks import numbers
+from octl.core.checks import is_sequence, numbers
 from octl.core.errors import ModelError, listing, unknown
 from octl.core.frozen import Frozen, FrozenDict
 from octl.core.variables import Angle, Real, interval, wrap
@@ -146,7 +146,7 @@ class Space(Frozen, Mapping[str, Real | Angle]):
                 raise ModelError(f"In `{what}`: {unknown(name, self.kind, self)}")
             place, subject = self.places[name], f"The {what} `{name}`"
             size = np.size(lo[place])
-            pair = isinstance(value, tuple | list | np.ndarray) and np.iterable(value)
+            pair = is_sequence(value)
             if pair and len(value) == 2 and (size != 2 or not all(map(np.isscalar, value))):
                 low, high = interval(subject, value)
             else:

@@ -1,6 +1,5 @@
 """States and controls over time."""
 
-import csv
 from dataclasses import KW_ONLY
 from functools import cached_property
 from os import PathLike
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from octl.core.errors import ModelError, unknown
+from octl.core.files import csv_text, write_text
 from octl.core.frozen import Frozen
 from octl.core.model import Model
 from octl.core.piecewise import Piecewise
@@ -79,7 +79,9 @@ class Trajectory(Frozen):
     def policy(self) -> Policy:
         """The controls replayed open loop, whatever the state."""
         t, x, *_ = self.model.symbols()
-        return Policy(self.model, Formula([t, x], [self.control(t)]), period=self.model.dt or 0)
+        law, end = Formula([t, x], [self.control(t)]), float(self.t[-1])
+        model = self.model
+        return Policy(model, law, period=model.dt or 0, horizon=end, params=model.params)
 
     def plot(self, ax: Any = None, *, names: Any = None, label: str | None = None) -> Any:
         """Draw states and controls against time, with their bounds, and return the axes.
@@ -115,8 +117,7 @@ class Trajectory(Frozen):
         t = self.t if times is None else np.asarray(times, float)
         columns = (t, self.x, self.u) if times is None else (t, self(t), self.control(t))
         header = ["t", *self.model.states.labels, *self.model.controls.labels]
-        with open(path, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([map(as_cell, header), *np.column_stack(columns).tolist()])
+        write_text(path, csv_text([header, *np.column_stack(columns).tolist()]))
 
     @cached_property
     def _curves(self) -> tuple[Piecewise, Piecewise]:
@@ -130,8 +131,3 @@ class Trajectory(Frozen):
         """The samples, the instants just before them so that jumps are upright, and a fill."""
         before = self.t[1:] - 1e-9 * np.diff(self.t)
         return np.unique(np.concatenate([self.t, before, np.linspace(self.t[0], self.t[-1], 500)]))
-
-
-def as_cell(text: str) -> str:
-    """`text`, marked so that a spreadsheet will not run it as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

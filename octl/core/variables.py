@@ -5,9 +5,8 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from octl.core.checks import numbers, whole
+from octl.core.checks import is_sequence, numbers, whole
 from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 
@@ -66,9 +65,9 @@ class Free(Frozen):
     def checked(self, name: str) -> "Free":
         """The same with plain floats, or ModelError naming `name`."""
         lo, hi = interval(f"The bounds of `{name}`", (self.lo, self.hi))
-        guess = self.guess
+        guess: Any = self.guess
         if guess is not None:
-            guess = numbers(f"The guess for `{name}`", guess, finite=True)  # type: ignore[assignment]
+            guess = numbers(f"The guess for `{name}`", guess, finite=True)
         if lo.ndim or hi.ndim or np.ndim(guess):
             raise ModelError(f"`{name}` is Free, so its bounds and guess must be single numbers.")
         if guess is not None and not lo <= guess <= hi:
@@ -87,7 +86,7 @@ class Free(Frozen):
 
 def interval(what: str, pair: Any) -> tuple[np.ndarray, np.ndarray]:
     """The ends of a (low, high) pair, checked. None stands for no limit."""
-    if isinstance(pair, str) or not np.iterable(pair) or len(pair) != 2:
+    if not is_sequence(pair) or len(pair) != 2:
         raise ModelError(f"{what} must be a pair (low, high), not {pair!r}.")
     lo = numbers(what, -math.inf if pair[0] is None else pair[0])
     hi = numbers(what, math.inf if pair[1] is None else pair[1])
@@ -100,7 +99,7 @@ def interval(what: str, pair: Any) -> tuple[np.ndarray, np.ndarray]:
     return lo, hi
 
 
-def wrap(angle: ArrayLike | Any) -> Any:
+def wrap(angle: Any) -> Any:
     """`angle` moved by whole turns into [−π, π). Takes numbers, arrays and symbols."""
     angle = np.asarray(angle) if isinstance(angle, list | tuple) else angle
     turns = (angle + math.pi) / (2 * math.pi)

@@ -34,10 +34,8 @@ class Formula:
 
     @classmethod
     def from_tape(cls, tape: Tape) -> "Formula":
-        formula = cls(*tape.replay())
-        # The same instructions give the same results to the last bit.
-        formula.tape = tape
-        return formula
+        # Through CasADi, so that no tape from a file reaches the compiler unchecked.
+        return cls(*tape.replay())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Formula.from_tape, (self.tape,)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,8 @@ class Point:
         self._externals = program.externals
         self._code = compiled((program.key, "point"), lambda: entries.point(program.tape))
         self._main = _MAIN(self._code.address)
-        self._inputs = ctypes.c_double * sum(program.tape.input_sizes)
-        self._outputs = ctypes.c_double * len(program.tape.results)
+        self._inputs: Any = ctypes.c_double * sum(program.tape.input_sizes)
+        self._outputs: Any = ctypes.c_double * len(program.tape.results)
         self.handle = (self._code.address, self._externals.address)
 
     def __call__(self, values: Sequence[float]) -> np.ndarray:

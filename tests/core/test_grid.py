@@ -18,7 +18,7 @@ def test_the_box_is_closed_and_never_extrapolated():
     assert value(np.full((3, 4, 2), 0.37)) == pytest.approx(np.full((3, 4), 0.74))
     assert value([1.5, 1], outside="clip") == pytest.approx(2)
     for x in ([1.001, 1], [[0, 0], [1.001, 1]]):
-        with pytest.raises(octl.OutsideGridError, match="`x` is 1.001"):
+        with pytest.raises(octl.OutsideGridError, match=r"`x` is 1\.001"):
             value(x)
     with pytest.raises(octl.ModelError, match="finite"):
         value([np.nan, 0])

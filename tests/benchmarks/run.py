@@ -1,0 +1,124 @@
+"""Run the races and print their table. `--write` puts it, and a plot, in docs/performance.md."""
+
+import argparse
+import importlib
+import math
+import re
+import sys
+from statistics import geometric_mean
+
+from harness import HERE, measure
+from tabulate import tabulate
+
+DOCS = HERE.parents[1] / "docs"
+
+
+def duration(seconds):
+    scale, unit = next(
+        p for p in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (0, "ns")) if seconds >= p[0]
+    )
+    return f"{seconds / (scale or 1e-9):.3g} {unit}"
+
+
+def ratio(race, results, suffix):
+    """The fastest accurate peer's time over octl's, and that peer's name."""
+    ours, theirs = (clock + suffix for clock in race.clocks)
+    if not results[0].get("error", math.inf) <= race.accuracy:
+        return math.nan, "octl missed the accuracy"
+    peers = [
+        (r, e.name) for r, e in zip(results[1:], race.entries[1:], strict=True) if "error" in r
+    ]
+    accurate = [peer for peer in peers if peer[0]["error"] <= race.accuracy]
+    if not peers:
+        return math.nan, "no peer ran"
+    best, name = min(accurate or peers, key=lambda peer: peer[0][theirs])
+    return best[theirs] / results[0][ours], name + ("" if accurate else " (less accurate)")
+
+
+def tables(finished, threads, suffix):
+    groups, details = {}, []
+    for race, results in finished:
+        groups.setdefault(race.group or race.name, []).append(
+            (race, [ratio(race, results[n], suffix) for n in threads])
+        )
+        for k, entry in enumerate(race.entries):
+            row, last = [race.name * (k == 0), entry.name], results[threads[-1]][k]
+            if any("failed" in results[n][k] for n in threads):
+                details.append([*row, "failed"])
+                continue
+            row += [duration(last["first" + suffix])]
+            row += [duration(results[n][k]["warm" + suffix]) for n in threads]
+            details.append([*row, f"{last['error']:.1e}", f"{last['megabytes']:.0f}"])
+    summary = []
+    for name, members in groups.items():
+        race = members[0][0]
+        means = [[ratios[i][0] for _, ratios in members] for i in range(len(threads))]
+        peers = ", ".join(sorted({ratios[-1][1] for _, ratios in members}))
+        shown = ["–" if math.isnan(sum(m)) else f"{geometric_mean(m):,.1f}×" for m in means]
+        summary.append([name, peers, " / ".join(race.clocks), *shown, f"{race.target:g}×"])
+    cores = [f"{n} thread{'s' * (n > 1)}" for n in threads]
+    headers = (
+        ["Race", "Fastest peer", "Calls timed (octl / peer)", *cores, "Target"],
+        ["Race", "Solver", "First call", *(f"Warm, {c}" for c in cores), "Error", "Peak MB"],
+    )
+    return [
+        tabulate(rows, header, "github", disable_numparse=True)
+        for rows, header in zip((summary, details), headers, strict=True)
+    ]
+
+
+def draw(finished, threads):
+    import matplotlib.pyplot as plt
+
+    rows = math.ceil(len(finished) / 5)
+    figure, panels = plt.subplots(rows, 5, figsize=(15, 2.3 * rows), layout="constrained")
+    for ax, (race, results) in zip(panels.flat, finished, strict=False):
+        for k, (entry, result) in enumerate(zip(race.entries, results[threads], strict=True)):
+            if "error" in result:
+                point = result[race.clocks[k > 0]], max(result["error"], 1e-16)
+                ax.loglog(*point, "o" if k else "*", markersize=6 if k else 12, label=entry.name)
+        ax.set_title(race.name, fontsize=8)
+        ax.tick_params(which="both", labelsize=6)
+        ax.tick_params(which="minor", labelbottom=False, labelleft=False)
+        ax.margins(0.3)
+        ax.legend(fontsize=6)
+    for unused in panels.flat[len(finished) :]:
+        unused.remove()
+    figure.supxlabel("seconds")
+    figure.supylabel("error")
+    figure.savefig(DOCS / "images" / "races.png", dpi=90)
+
+
+def write_section(name, text):
+    """Replace what stands between two `<!-- name -->` marks in docs/performance.md."""
+    page, mark = DOCS / "performance.md", f"<!-- {name} -->"
+    section = re.compile(f"{mark}.*?{mark}", re.DOTALL)
+    page.write_text(section.sub(lambda _: f"{mark}\n\n{text}\n\n{mark}", page.read_text()))
+
+
+def main():
+    topics = sorted(path.stem.removeprefix("race_") for path in HERE.glob("race_*.py"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topics", nargs="*", help=f"default: all of {', '.join(topics)}")
+    parser.add_argument("--match", default="", help="only races whose name has this text")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
+    parser.add_argument("--write", action="store_true")
+    options, finished = parser.parse_args(), []
+    for module in (f"race_{topic}" for topic in options.topics or topics):
+        for i, race in enumerate(importlib.import_module(module).RACES):
+            if options.match in race.name:
+                entries = range(len(race.entries))
+                results = {n: [measure(module, i, k, n) for k in entries] for n in options.threads}
+                print(race.name, results, file=sys.stderr)
+                finished.append((race, results))
+    summary, details = tables(finished, options.threads, " cpu" * options.cpu)
+    print(summary, details, sep="\n\n")
+    if options.write:
+        write_section("ratios", summary)
+        write_section("races", details)
+        draw(finished, options.threads[-1])
+
+
+if __name__ == "__main__":
+    main()
