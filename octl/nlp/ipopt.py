@@ -1,0 +1,177 @@
+"""IPOPT behind one small interface."""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import casadi as ca
+import numpy as np
+from numpy.typing import ArrayLike
+
+_FAILURES = {
+    "Infeasible_Problem_Detected": "found no point that meets the constraints",
+    "Restoration_Failed": "could not get back to a point that meets the constraints",
+    "Maximum_Iterations_Exceeded": "ran out of iterations",
+    "Diverging_Iterates": "diverged, so the cost may have no lower limit",
+    "Invalid_Number_Detected": "met a value or a derivative that is NaN or infinite",
+    "Not_Enough_Degrees_Of_Freedom": "has more equations to meet than unknowns to choose",
+    "Search_Direction_Becomes_Too_Small": "stalled",
+    "Error_In_Step_Computation": "could not compute a step",
+}
+_SUCCESSES = ("Solve_Succeeded", "Solved_To_Acceptable_Level", "Feasible_Point_Found")
+_PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
+_WARM = {"warm_start_init_point": "yes", "mu_init": 1e-6, "mu_strategy": "monotone"}
+_WARM |= {f"warm_start_{push}": 1e-6 for push in _PUSHES}
+
+
+@dataclass(frozen=True)
+class Point:
+    """Unknowns `x`, and the multipliers of their bounds and of the constraints g.
+
+    The Lagrangian is f + `multipliers`·g + `bound_multipliers`·x, so a multiplier is positive on
+    an upper limit and negative on a lower one.
+    """
+
+    x: np.ndarray
+    bound_multipliers: np.ndarray
+    multipliers: np.ndarray
+
+
+@dataclass(frozen=True)
+class Result(Point):
+    """Where IPOPT stopped, which is an answer only if `ok`. `status` is IPOPT's own word."""
+
+    cost: float
+    constraints: np.ndarray
+    status: str
+    iterations: int
+
+    @property
+    def ok(self) -> bool:
+        return self.status in _SUCCESSES
+
+    @property
+    def reason(self) -> str:
+        """Completes the sentence "The optimiser …" for a failure."""
+        return _FAILURES.get(self.status, f"stopped with {self.status}")
+
+
+class Program:
+    """Minimise f(x, p) with limits on x and on g(x, p). Build it once and solve it many times.
+
+    `x` and `p` are SX or MX columns of symbols. `derivatives` may replace CasADi's own "grad_f",
+    "jac_g" and "hess_lag". `options` are IPOPT's. Nothing is printed unless `verbose`.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        f: Any,
+        g: Any,
+        p: Any = None,
+        *,
+        tol: float = 1e-8,
+        max_iterations: int = 1000,
+        verbose: bool = False,
+        derivatives: Mapping[str, ca.Function] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        p = type(x)(0, 1) if p is None else p
+        outputs = [ca.densify(f), ca.densify(g)]
+        self._oracle = ca.Function("nlp", [x, p], outputs, ["x", "p"], ["f", "g"])
+        self._derivatives = dict(derivatives or {})
+        self._options = {
+            "tol": tol,
+            "constr_viol_tol": 100 * tol,
+            # IPOPT's own "acceptable" would pass constraints that are broken by 0.01.
+            "acceptable_tol": 100 * tol,
+            "acceptable_constr_viol_tol": 100 * tol,
+            "acceptable_iter": 8,
+            "max_iter": max_iterations,
+            "bound_relax_factor": min(tol / 100, 1e-10),
+            "honor_original_bounds": "yes",
+            "mu_strategy": "adaptive",
+            "mumps_pivot_order": 6,  # QAMD is quick, and copes with dense rows such as a free time.
+            "mumps_mem_percent": 100,
+            "option_file_name": "",  # Or a stray ipopt.opt would change the answers.
+            "print_level": 5 if verbose else 0,
+            "sb": "yes",
+            **(options or {}),
+        }
+        self._solvers: dict[str, ca.Function] = {}
+
+    def solve(
+        self,
+        start: ArrayLike | Point,
+        *,
+        p: ArrayLike = (),
+        bounds: tuple[ArrayLike, ArrayLike] = (-np.inf, np.inf),
+        limits: tuple[ArrayLike, ArrayLike] = (0.0, 0.0),
+        options: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Solve with `bounds` = (lo, hi) on x and `limits` = (lo, hi) on g.
+
+        `start` is a guess for x or, for a warm start, a `Point` such as an earlier `Result`.
+        Failure is reported in the result, not raised. Ctrl-C raises KeyboardInterrupt.
+        """
+        given = {"p": p, "lbx": bounds[0], "ubx": bounds[1], "lbg": limits[0], "ubg": limits[1]}
+        if isinstance(start, Point):
+            given |= {"x0": start.x, "lam_x0": start.bound_multipliers, "lam_g0": start.multipliers}
+            options = _WARM | dict(options or {})
+        else:
+            given["x0"] = start
+        solver = self._solver(options or {})
+        buffer, run = solver.buffer()
+        inputs = {name: np.empty(solver.nnz_in(name)) for name in given}
+        for name, array in inputs.items():
+            array[:] = np.ravel(given[name])
+            buffer.set_arg(solver.index_in(name), memoryview(array))
+        out = {name: np.zeros(solver.nnz_out(name)) for name in ("x", "lam_x", "lam_g", "f", "g")}
+        for name, array in out.items():
+            buffer.set_res(solver.index_out(name), memoryview(array))
+        with _interruptible():
+            run()
+        stats = buffer.stats()
+        x, on_x, on_g, cost, g = out.values()
+        return Result(x, on_x, on_g, cost.item(), g, stats["return_status"], stats["iter_count"])
+
+    def _solver(self, options: Mapping[str, Any]) -> ca.Function:
+        if (key := repr(options)) not in self._solvers:
+            settings = {"ipopt": self._options | dict(options), "print_time": False}
+            settings |= {"show_eval_warnings": False, "calc_lam_p": False, "no_nlp_grad": True}
+            settings |= {"inputs_check": False, **self._derivatives}
+            solver = self._solvers[key] = ca.nlpsol("ipopt", "ipopt", self._oracle, settings)
+            for name in ("grad_f", "jac_g", "hess_lag"):
+                if name not in self._derivatives and solver.has_function(
+                    made := f"nlp_{name.removesuffix('ag')}"
+                ):
+                    self._derivatives[name] = solver.get_function(made)
+        return self._solvers[key]
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """CasADi stops IPOPT on Ctrl-C but swallows the exception, so note it and raise it again."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    raised: list[BaseException] = []
+
+    def handle(*arguments: Any) -> None:
+        try:
+            previous(*arguments)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if raised:
+            raise raised[0] from None
