@@ -1,0 +1,71 @@
+"""One-sided differences of order 1, 3 and 5, as CasADi expressions.
+
+The weighted schemes are those of Jiang and Peng (2000) for Hamilton–Jacobi equations. Their
+weights depend only on ratios of the values, so no result depends on the units of x or of V.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import casadi as ca
+
+ORDERS = (1, 3, 5)
+# Roughness below this share of the slope, squared, counts as none.
+_SMOOTH = 1e-6
+# Keeps a flat stencil from dividing by zero; single precision can hold it.
+_TINY = 1e-30
+
+
+def half_width(order: int) -> int:
+    """How many nodes on each side the scheme reads."""
+    return (order + 1) // 2
+
+
+def one_sided(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
+    """h·V′ at the middle of 3, 5 or 7 evenly spaced values, from the left and from the right.
+
+    The orders are 1, 3 and 5 where V is smooth. Beside a kink or a jump, the weights fall on the
+    nodes that do not straddle it.
+    """
+    slopes = [b - a for a, b in pairwise(values)]
+    if len(slopes) == 2:
+        return slopes[0], slopes[1]
+    bends = [b - a for a, b in pairwise(slopes)]
+    # Scaled to about one, so that their fourth powers neither overflow nor underflow.
+    unit = 1 / (ca.mmax(ca.fabs(ca.vcat(slopes))) + _TINY)
+    scaled = [bend * unit for bend in bends]
+    return (_third if len(slopes) == 4 else _fifth)(slopes, bends, scaled)
+
+
+def _third(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tuple[ca.SX, ca.SX]:
+    # Two stencils can be told apart only by curvature, which vanishes at every inflection. A
+    # floor that is a fixed share of the slope keeps third order there.
+    left, middle, right = ((1e-3 + s**2) ** 2 for s in scaled)
+    central = (slopes[1] + slopes[2]) / 2
+    return (
+        central - middle / (2 * middle + 4 * left) * (bends[1] - bends[0]),
+        central - middle / (2 * middle + 4 * right) * (bends[2] - bends[1]),
+    )
+
+
+def _fifth(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tuple[ca.SX, ca.SX]:
+    def roughness(k: int, tilt: ca.SX) -> ca.SX:
+        return (4 * _SMOOTH + 13 / 3 * (scaled[k] - scaled[k + 1]) ** 2 + tilt**2) ** 2
+
+    def correction(far: ca.SX, middle: ca.SX, near: ca.SX, outer: ca.SX) -> ca.SX:
+        first, last = middle * near, 3 * (far * middle)
+        share = 1 / (first + 6 * (far * near) + last)
+        return (first * outer * (1 / 3) + last * fourth[1] * (1 / 6)) * share
+
+    s = scaled
+    third = [b - a for a, b in pairwise(bends)]
+    fourth = [b - a for a, b in pairwise(third)]
+    ahead = [roughness(k, s[k] - 3 * s[k + 1]) for k in (0, 1)]
+    centred = [roughness(k, s[k] + s[k + 1]) for k in (1, 2)]
+    behind = [roughness(k, 3 * s[k] - s[k + 1]) for k in (2, 3)]
+    central = (7 / 12) * (slopes[2] + slopes[3]) - (1 / 12) * (slopes[1] + slopes[4])
+    shift = fourth[1] * (1 / 12)
+    return (
+        central + shift - correction(ahead[0], centred[0], behind[0], fourth[0]),
+        central - shift + correction(behind[1], centred[1], ahead[1], fourth[2]),
+    )

@@ -1,0 +1,63 @@
+"""Arrays of values with ghost nodes round them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from octl.core.grid import Grid
+from octl.native import Formula
+
+# How an edge fills its ghost nodes: "fixed" leaves them as they were set,
+# "mirror" reflects the values, and a formula maps the pair (edge node, its neighbour) to the
+# ghosts, nearest first. A list has one rule for each face: lower, then upper, axis by axis.
+# An angle's ghosts always wrap.
+Ghosts = str | Formula | list[str | Formula]
+
+
+class Padded:
+    """`inner` has the grid's shape, and is a view of `data`, which has `width` more on each side.
+
+    Each axis must have more than `width` nodes.
+    """
+
+    def __init__(self, grid: Grid, width: int, dtype: DTypeLike, ghosts: Ghosts = "fixed") -> None:
+        self.grid, self.width = grid, width
+        self.data = np.zeros([n + 2 * width for n in grid.shape], dtype)
+        self.inner = self.shifted([0] * grid.ndim)
+        rules = ghosts if isinstance(ghosts, list) else [ghosts] * (2 * grid.ndim)
+        self._fills = [
+            fill
+            for face, rule in enumerate(rules)
+            for fill in self._fill(face // 2, -1 if face % 2 else 1, rule)
+        ]
+
+    def shifted(self, offset: Sequence[int]) -> np.ndarray:
+        """The view that holds, at each node, the value `offset` nodes away."""
+        ends = zip(offset, self.grid.shape, strict=True)
+        return self.data[tuple(slice(self.width + k, self.width + k + n) for k, n in ends)]
+
+    def refresh(self) -> None:
+        """Fill the ghost nodes from `inner`, corners included."""
+        for fill in self._fills:
+            fill()
+
+    def _fill(self, axis: int, side: int, ghosts: str | Formula) -> list[Callable[[], None]]:
+        w, n = self.width, self.grid.shape[axis]
+        layers = np.moveaxis(self.data, axis, 0)[::side]
+        if self.grid.periodic[axis]:
+            return [partial(np.copyto, layers[:w], layers[n : n + w])]
+        if isinstance(ghosts, Formula):
+            read = [layers[w, ...], layers[w + 1, ...]]
+            written = [layers[k, ...] for k in reversed(range(w))]
+            return [ghosts.bind([read], [written], dtype=self.data.dtype)]
+        return [partial(np.copyto, layers[:w], layers[2 * w : w : -1])] * (ghosts == "mirror")
+
+
+def padded_mesh(grid: Grid, width: int) -> list[np.ndarray]:
+    """`grid.mesh`, with the coordinates of the ghost nodes too."""
+    ends = zip(grid.axes, grid.spacing, strict=True)
+    steps = np.arange(1, width + 1)
+    axes = [np.concatenate([a[0] - h * steps[::-1], a, a[-1] + h * steps]) for a, h in ends]
+    return list(np.meshgrid(*axes, indexing="ij", sparse=True))

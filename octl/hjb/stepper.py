@@ -1,0 +1,110 @@
+"""Total-variation-diminishing Runge–Kutta steps over a whole grid."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import casadi as ca
+import numpy as np
+from numpy.typing import DTypeLike
+
+from octl.core.grid import Grid
+from octl.hjb.differences import half_width
+from octl.hjb.padded import Ghosts, Padded
+from octl.hjb.stencil import Stencil
+from octl.native import Formula
+
+# For each stage of Shu and Osher's form: the weight of the step's first values, then the shares
+# of the step at which the stage's input and its output stand.
+_EULER = ((0.0, 0.0, 1.0),)
+_THIRD_ORDER = ((0.0, 0.0, 1.0), (3 / 4, 1.0, 1 / 2), (1 / 3, 1 / 2, 1.0))
+
+
+class Update:
+    """One stage of dV/ds = H, where s is the time to go: a formula for every grid and precision.
+
+    `change` is `stencil.dt` times H. `finish(value, t)` may then overrule the new value, which
+    stands at time t, as a target or an obstacle does. Both may read `fields`, symbols for arrays
+    with a number at each node.
+    """
+
+    def __init__(
+        self,
+        stencil: Stencil,
+        change: ca.SX,
+        finish: Callable[[ca.SX, ca.SX], ca.SX] = lambda value, t: value,
+        fields: Sequence[ca.SX] = (),
+    ) -> None:
+        first, weight, then = ca.SX.sym("first"), ca.SX.sym("weight"), ca.SX.sym("then")
+        # As an increment, so that rounding cannot move values that should stay.
+        value = finish(first + (1 - weight) * ((stencil.centre - first) + change), then)
+        self.stencil = stencil
+        inputs = [
+            ca.vcat(list(stencil.values.values())),
+            ca.vertcat(first, *fields),
+            stencil.fixed_symbols(),
+            ca.vertcat(weight, stencil.t, then, stencil.dt),
+        ]
+        self.formula = Formula(inputs, [value])
+
+
+class Stepper:
+    """An update bound to a grid. `values` is the current array, which may be written to.
+
+    Order 1 takes Euler steps, and the others three stages of third order. Either is stable while
+    dt · Σ |fᵢ| / hᵢ ≤ 1.
+    """
+
+    def __init__(
+        self,
+        update: Update,
+        grid: Grid,
+        constants: Sequence[float],
+        *,
+        dtype: DTypeLike = np.float64,
+        ghosts: Ghosts = "fixed",
+        fields: Sequence[np.ndarray] = (),
+    ) -> None:
+        stencil = update.stencil
+        self._stages = _EULER if stencil.order == 1 else _THIRD_ORDER
+        count = max(2, len(self._stages))
+        self.buffers = [Padded(grid, stencil.width, dtype, ghosts) for _ in range(count)]
+        self.values = self.buffers[0].inner
+        self._clock = np.zeros(4, dtype)
+        fixed = stencil.fixed_arrays(grid, constants, dtype)
+        self._loops = [
+            update.formula.bind(
+                [
+                    [self.buffers[k].shifted(offset) for offset in stencil.values],
+                    [self.values, *fields],
+                    fixed,
+                    self._clock,
+                ],
+                [[self.buffers[(k + 1) % count].inner]],
+                dtype=dtype,
+                relaxed=True,
+            )
+            for k in range(len(self._stages))
+        ]
+
+    def step(self, t: float, dt: float) -> None:
+        """Take `values` from time t back to t − dt."""
+        stages = zip(self._stages, self.buffers, self._loops, strict=False)
+        for (weight, before, after), source, loop in stages:
+            self._clock[:] = weight, t - before * dt, t - after * dt, dt
+            source.refresh()
+            loop()
+        if len(self._loops) == 1:
+            self.values[...] = self.buffers[1].inner
+
+    def advance(self, t: float, until: float, longest: float) -> None:
+        """Go back from time t to `until` in equal steps of at most `longest`."""
+        count = max(1, math.ceil((t - until) / longest - 1e-9))
+        dt = (t - until) / count
+        for k in range(count):
+            self.step(t - k * dt, dt)
+
+
+def stepper_bytes(shape: Sequence[int], order: int, dtype: DTypeLike) -> int:
+    """The memory that a `Stepper` takes."""
+    padded = math.prod(n + 2 * half_width(order) for n in shape)
+    return (2 if order == 1 else 3) * padded * np.dtype(dtype).itemsize

@@ -1,0 +1,74 @@
+import casadi as ca
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octl import Angle, Grid, Model
+from octl.hjb.differences import half_width, one_sided
+from octl.hjb.slices import Slices, locate
+from octl.hjb.stencil import Stencil
+from octl.hjb.stepper import Stepper, Update
+from octl.native import Formula
+
+
+def differences(order):
+    values = ca.SX.sym("v", 2 * half_width(order) + 1)
+    return Formula([values], [ca.vcat(one_sided(ca.vertsplit(values)))])
+
+
+@pytest.mark.parametrize("order", [1, 3, 5])
+def test_differences_have_their_order(order):
+    steps = np.arange(-half_width(order), half_width(order) + 1)
+    spacings = (0.1, 0.05) if order == 5 else (0.004, 0.002)
+
+    coarse, fine = (differences(order)(np.exp(h * steps)) / h - 1 for h in spacings)
+
+    assert np.log2(coarse / fine) == pytest.approx([order, order], abs=0.4)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.integers(-99, 99), min_size=7, max_size=7), st.integers(-12, 12))
+def test_differences_do_not_depend_on_units(values, power):
+    formula, values = FIFTH, np.array(values, float)
+
+    assert formula(values * 10.0**power) / 10.0**power == pytest.approx(formula(values), abs=1e-9)
+
+
+FIFTH = differences(5)
+
+
+def test_differences_do_not_reach_across_a_jump():
+    assert FIFTH([0, 1, 2, 3, 1e4, 1e4, 1e4])[0] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("order", "tolerance"), [(1, 0.15), (3, 0.02), (5, 3e-4)])
+def test_a_wave_travels_round_a_torus(order, tolerance, dtype):
+    grid = Grid(Model(lambda: (0, 0), states={"a": Angle(), "b": Angle()}), 48)
+    speed = ca.SX.sym("speed")
+    stencil = Stencil(2, order, speed)
+    along = stencil.tabulate(speed * (ca.sin(stencil.x[1]) ** 2 + ca.cos(stencil.x[1]) ** 2))
+    update = Update(
+        stencil, stencil.dt * (along * stencil.right[0] - 2 * stencil.t * stencil.left[1])
+    )
+    stepper = Stepper(update, grid, [0.5], dtype=dtype)
+    a, b = grid.mesh
+    stepper.values[...] = np.sin(a) * np.cos(b)
+
+    stepper.advance(1, 0, grid.spacing[0] / 3)
+
+    assert np.abs(stepper.values - np.sin(a + 0.5) * np.cos(b - 1)).max() < tolerance
+
+
+def test_slices_keep_to_their_memory_and_are_found_again():
+    slices = Slices((100, 100), 2.0, 10_000, np.float64, memory=1e6)
+    t = ca.SX.sym("t")
+    times = np.linspace(0, 2, 50)
+    k, share = Formula([t], locate(t, 2.0, len(slices.times)))(times[:, None])
+    k = k.astype(int)
+
+    assert slices.data.nbytes <= 1e6
+    assert ((1 - share) * slices.times[k] + share * slices.times[k + 1])[:, 0] == pytest.approx(
+        times
+    )
