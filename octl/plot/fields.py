@@ -1,0 +1,141 @@
+"""Arrays on a grid: curves in one dimension, maps in two, and slices above that."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from octl.plot.axes import axes, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Plane(NamedTuple):
+    """The one or two axes of a grid that a plot shows, and the node at which the others are cut.
+
+    `grid` is anything with `axes`, `periodic` and `states.labels`.
+    """
+
+    grid: Any
+    shown: tuple[int, ...]
+    cut: dict[int, int]
+
+    @classmethod
+    def of(cls, grid: Any, at: Mapping[str, float] | None = None) -> "Plane":
+        """Cut the states in `at` at their nearest nodes, and any after the first two nearest 0.
+
+        Raises ValueError for an unknown name, a place off the grid, or nothing left to show.
+        """
+        labels, at = grid.states.labels, dict(at or {})
+        for name in at.keys() - set(labels):
+            raise ValueError(f"There is no state `{name}`; the choices are {', '.join(labels)}.")
+        shown = tuple(i for i, name in enumerate(labels) if name not in at)[:2]
+        if not shown:
+            raise ValueError("`at` fixes every state, which leaves nothing to draw.")
+        cut = {}
+        for i in sorted(set(range(len(labels))) - set(shown)):
+            nodes, place = grid.axes[i], at.get(labels[i], 0)
+            if labels[i] in at and not (grid.periodic[i] or nodes[0] <= place <= nodes[-1]):
+                raise ValueError(
+                    f"`{labels[i]}` = {place:g} is off the grid, [{nodes[0]:g}, {nodes[-1]:g}]."
+                )
+            gaps = np.angle(np.exp(1j * (nodes - place))) if grid.periodic[i] else nodes - place
+            cut[i] = int(np.abs(gaps).argmin())
+        return cls(grid, shown, cut)
+
+    @property
+    def nodes(self) -> np.ndarray:
+        """The states at the plane's nodes, (n, states) or (n, m, states)."""
+        lines = [a[[self.cut[i]]] if i in self.cut else a for i, a in enumerate(self.grid.axes)]
+        return np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1).squeeze(tuple(self.cut))
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        """The plane's part of an array of the grid's shape."""
+        return values[tuple(self.cut.get(i, slice(None)) for i in range(len(self.grid.axes)))]
+
+
+def field(
+    plane: Plane,
+    values: np.ndarray,
+    label: str,
+    ax: "Axes | None" = None,
+    *,
+    paths: Iterable[np.ndarray] = (),
+    doubtful: np.ndarray | None = None,
+    signed: bool = False,
+    colorbar: bool = True,
+    **style: Any,
+) -> "Axes":
+    """Draw `values` at the plane's nodes, leaving infinite ones grey, and return the axes.
+
+    `paths`, each (times, states), are drawn over a map. `doubtful` nodes are hatched, and do not
+    set the scale. `signed` centres the colours on zero. `style` goes to Matplotlib.
+    """
+    ax, grid = axes(ax), plane.grid
+    names, lines = grid.states.labels, [grid.axes[i] for i in plane.shown]
+    values = np.ma.masked_invalid(np.asarray(values, float))
+    doubtful = np.zeros(values.shape, bool) if doubtful is None else doubtful & ~values.mask
+    trusted = values[~doubtful].compressed()
+    trusted = trusted if trusted.size else np.append(values.compressed(), 0)
+    low, high = (-abs(trusted).max(), abs(trusted).max()) if signed else np.sort(trusted)[[0, -1]]
+    ax.set_xlabel(plain(names[plane.shown[0]]))
+    if plane.cut:
+        ax.set_title(
+            ", ".join(plain(f"{names[i]} = {grid.axes[i][k]:.3g}") for i, k in plane.cut.items())
+        )
+    if len(lines) == 1:
+        ax.plot(lines[0], values, **style)
+        for mask, look in ((values.mask, {"color": "0.85"}), (doubtful, _HATCHED)):
+            if mask.any():
+                ax.fill_between(lines[0], 0, 1, mask, transform=ax.get_xaxis_transform(), **look)
+        if doubtful.any() and high > low:
+            ax.set_ylim(low - (high - low) / 20, high + (high - low) / 4)
+        ax.set_ylabel(plain(label))
+        return ax
+    look = {"cmap": "RdBu_r" if signed else "viridis", "rasterized": True}
+    look |= {} if "norm" in style else {"vmin": low, "vmax": high}
+    mesh = ax.pcolormesh(*lines, values.T, shading="nearest", **look | style)
+    ax.set(facecolor="0.85", ylabel=plain(names[plane.shown[1]]))
+    if colorbar:
+        ax.figure.colorbar(mesh, ax=ax, label=plain(label))
+    if doubtful.any():
+        hatching = ax.contourf(*lines, doubtful.T, [0.5, 1.5], colors="none", hatches=["///"])
+        hatching.set(edgecolor="0.5", linewidth=0)
+    return overlay(plane, paths, ax)
+
+
+def outline(plane: Plane, values: np.ndarray, ax: "Axes", **style: Any) -> "Axes":
+    """Draw where `values`, at the plane's nodes, cross zero."""
+    lines, style = [plane.grid.axes[i] for i in plane.shown], {"color": "black"} | style
+    if len(lines) == 1:
+        ax.axhline(0, **{"linewidth": 0.8} | style)
+    elif np.nanmin(values) < 0 < np.nanmax(values):
+        ax.contour(*lines, values.T, [0], colors=style.pop("color"), **style)
+    return ax
+
+
+def overlay(plane: Plane, paths: Iterable[np.ndarray], ax: "Axes", **style: Any) -> "Axes":
+    """Draw paths (times, states) over a map, with a ring at each start and angles wrapped."""
+    from matplotlib.patheffects import withStroke
+
+    limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()} if ax.has_data() else {}
+    look = {"color": "white", "linewidth": 1, "path_effects": [withStroke(linewidth=2)]}
+    look = style or look
+    for path in paths:
+        points = _wrapped(plane, np.asarray(path, float))
+        ax.plot(*points.T, **{"marker": "o", "markevery": [0], "markersize": 4} | look)
+    ax.set(**limits)
+    return ax
+
+
+_HATCHED: dict[str, Any] = {"facecolor": "none", "edgecolor": "0.6", "hatch": "///", "linewidth": 0}
+
+
+def _wrapped(plane: Plane, path: np.ndarray) -> np.ndarray:
+    """The shown states, with each angle on the grid's own turn and a gap where it crosses over."""
+    shown: Sequence[int] = list(plane.shown)
+    start = np.array([plane.grid.axes[i][0] for i in shown])
+    turns = np.floor((path[:, shown] - start) / (2 * np.pi)) * plane.grid.periodic[shown]
+    crossings = np.flatnonzero(np.diff(turns, axis=0).any(axis=1)) + 1
+    return np.insert(path[:, shown] - 2 * np.pi * turns, crossings, np.nan, axis=0)
