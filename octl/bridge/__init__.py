@@ -1,1 +1,5 @@
-"""bridge"""
+"""From continuous problems to finite MDPs and Gymnasium environments, and back."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -74,7 +74,7 @@ class ControlSet:
         onto it, or dropped.
         """
         counts = np.broadcast_to(counts, self.space.size).tolist()
-        levels = [self._levels(j, count, graded) for j, count in enumerate(counts)]
+        levels = [self.levels(j, count, graded=graded) for j, count in enumerate(counts)]
         if not levels:
             return np.empty((1, 0))
         lattice = np.stack(np.meshgrid(*levels, indexing="ij"), axis=-1).reshape(-1, len(levels))
@@ -201,7 +201,8 @@ class ControlSet:
         even = self.space.periodic[j] or min(cheap) >= width
         self.scale[j] = 1e3 * width if even else max(min(cheap), width / 1e3)
 
-    def _levels(self, j: int, count: int, graded: bool) -> np.ndarray:
+    def levels(self, j: int, count: int, *, graded: bool = True) -> np.ndarray:
+        """`count` values of control j, as in `samples`."""
         lo, hi, rest, scale = self.lo[j], self.hi[j], self.rest[j], self.scale[j]
         if lo == hi or count == 1:
             return np.array([rest])

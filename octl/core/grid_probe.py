@@ -16,7 +16,7 @@ _POINTS = 256
 
 
 class Rates(NamedTuple):
-    """Per second, also for a discrete-time model. Axes are (..., points) or (..., points, states)."""
+    """Per second, in discrete time too. Axes are (..., points, states), or (..., points)."""
 
     drift: np.ndarray
     variance: np.ndarray
@@ -24,7 +24,7 @@ class Rates(NamedTuple):
 
 
 class Probe:
-    """A fixed scatter of times `t` and states `x`, which depends on the box but not on its nodes."""
+    """A fixed scatter of times `t` and states `x`, which depends on the box, not its nodes."""
 
     def __init__(self, problem: Problem, grid: Grid) -> None:
         self.problem, self.model, self.grid = problem, problem.model, grid
@@ -50,7 +50,7 @@ class Probe:
         ]
         drift, variance, cost = (
             np.nan_to_num(a, posinf=0, neginf=0).reshape(*shape, -1)
-            for a in self._formula(*flat, self.model.p)
+            for a in self.formula(*flat, self.model.p)
         )
         return Rates(drift, variance, cost[..., 0])
 
@@ -69,7 +69,8 @@ class Probe:
         return np.nan_to_num(cost(self.t, self.x, self.x, self.model.p)[:, 0], posinf=0, neginf=0)
 
     @cached_property
-    def _formula(self) -> Formula:
+    def formula(self) -> Formula:
+        """(t, x, u, p) → (drift, variance, cost)."""
         model = self.model
         t, x, u, p, _ = model.symbols()
         at = t, x, u, p, model.calm

@@ -19,6 +19,8 @@ from octl.native import Formula, Table
 
 # With nothing to bound a path's length, the charge allows for this many crossings of the grid.
 _CROSSINGS = 4
+# On a larger grid, only equalities are taken to make a target thin.
+_MOST_SEARCHED = 2e7
 
 
 class GridRules:
@@ -146,6 +148,10 @@ class GridRules:
         if (exact := self.exact_target) is None:
             return np.zeros(0)
         grid, (t, x, _, p, _) = self.grid, self.model.symbols()
+        if not self.problem.target:
+            lo, hi = self.problem.final_box
+            clauses = np.isfinite([lo, hi]).sum(axis=0) - (grid.periodic & (hi - lo < np.inf))
+            return np.repeat(np.maximum(grid.spacing * (1 + 1e-9) - (hi - lo), 0) / 2, clauses)
         here = exact(t, x, p)
         # The change over one cell turns each clause into a depth in cells.
         changes = [
@@ -155,9 +161,12 @@ class GridRules:
         ]
         change = ca.vcat([ca.mmax(row) for row in ca.vertsplit(ca.hcat(changes))])
         depth = ca.mmin(here / (change + 1e-300))
+        if grid.size > _MOST_SEARCHED:
+            changes = Formula([t, x, p], [change])(self.probe.t, self.probe.x, self.model.p)
+            return np.median(changes, axis=0) / 2 * self.problem.target.equalities
         # One node beyond each edge shows that a set which only touches the grid is thick.
         axes = [np.r_[a[0] - h, a, a[-1] + h] for a, h in zip(grid.axes, grid.spacing, strict=True)]
-        moving = self.problem.target and self.problem.target.clauses.uses("t")
+        moving = self.problem.target.clauses.uses("t")
         times = np.linspace(0, self.probe.t.max(), 9 if moving else 1)
         mesh = np.meshgrid(times, *axes, indexing="ij", sparse=True)
         depths = self._everywhere(Formula([t, x, p], [depth]), mesh[0], mesh[1:])

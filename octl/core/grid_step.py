@@ -14,13 +14,20 @@ from octl.core.variables import Free
 _MOST_BRANCHES = 32
 
 
+class Branch(NamedTuple):
+    """With this `chance`, the path reaches `state` if `goes_on` is 1, and else has ended."""
+
+    chance: Any
+    goes_on: ca.SX
+    state: ca.SX
+
+
 class Outcome(NamedTuple):
-    """`cost` is expected, and includes what is paid on ending. Each of `branches` is the chance
-    of going on and the state then reached; the rest of the chance ends the path. `lost` is the
-    chance of ending with the charge, and `miss` says by how much, in widths of the grid."""
+    """`cost` is expected, and includes what is paid on ending. `lost` is the chance of ending
+    with the charge, and `miss` grows with the distance by which the rules were broken."""
 
     cost: ca.SX
-    branches: list[tuple[ca.SX, ca.SX]]
+    branches: list[Branch]
     lost: ca.SX
     miss: ca.SX
 
@@ -37,10 +44,12 @@ class GridStep:
 
     The target and the constraints are checked about once a cell, so that a long step neither
     jumps a wall nor overshoots the target. Noise becomes a few branches with its mean and
-    covariance. A discrete-time model is checked at its steps only.
+    covariance. A discrete-time model is checked at its steps only. Without `edges`, a path may
+    leave the grid.
     """
 
-    def __init__(self, rules: GridRules, dt: float) -> None:
+    def __init__(self, rules: GridRules, dt: float, *, edges: bool = True) -> None:
+        self._confined = edges and not rules.reflects
         self.rules, self.dt, model = rules, dt, rules.model
         self.discount = math.exp(-rules.problem.discount_rate * dt)
         self.continuous = model.dt is None
@@ -60,19 +69,24 @@ class GridStep:
     def branches(self) -> int:
         return len(self._chances)
 
-    def __call__(self, t: Any, x: ca.SX, u: ca.SX, p: ca.SX, charge: Any) -> Outcome:
-        """The outcome from a state outside the target. From one inside, the path just goes on."""
+    def __call__(
+        self, t: Any, x: ca.SX, u: ca.SX, p: ca.SX, charge: Any, draw: Any = None
+    ) -> Outcome:
+        """The outcome from a state outside the target. From one inside, the path just goes on.
+
+        A `draw` of N(0, I), one for each source of noise, takes the place of the branches.
+        """
         rules, grid, stepped = self.rules, self.rules.grid, self.stepped.model
         at = t, x, u, p, stepped.calm
         mean, running = stepped.dynamics(*at), self.stepped.running_cost(*at)
-        ends = [mean]
+        ends, chances = [mean], list(self._chances) if draw is None else [1]
         if stepped.noise:
             sigma = ca.reshape(stepped.noise(*at), -1, grid.ndim).T
-            ends = [mean + sigma @ ca.DM(draw) for draw in self._draws]
+            ends = [mean + sigma @ ca.SX(d) for d in (self._draws if draw is None else [draw])]
         bend = mean - x - self.dt * rules.model.dynamics(*at) if self.continuous else 0 * x
         paths = [self._follow(t, x, end, bend, p) for end in ends]
-        chances, shares = list(self._chances), [path.share for path in paths]
-        if stepped.noise and self.continuous and rules.target:
+        shares = [path.share for path in paths]
+        if len(paths) > 1 and self.continuous and rules.target:
             # A walk cut short by the target stays fair if the odds and the time are adjusted.
             for k in range(0, len(paths), 2):
                 up, down = (ca.fmax(share, 1e-9) for share in shares[k : k + 2])
@@ -90,7 +104,7 @@ class GridStep:
             paid = ca.if_else(path.arrived, paid * self._discounting(share), 0)
             cost += chance * ca.if_else(failed, charge, share * running + paid)
             lost += chance * failed
-            branches.append((chance * ca.logic_not(ca.logic_or(failed, path.arrived)), end))
+            branches.append(Branch(chance, ca.logic_not(ca.logic_or(failed, path.arrived)), end))
 
         beyond = ca.fmax(ca.fmax(grid.lo - mean, mean - grid.hi), 0)
         miss = ca.dot(beyond, ca.DM(~grid.periodic / (grid.hi - grid.lo)))
@@ -126,7 +140,7 @@ class GridStep:
                 # Between checks, a target on a wall is met before the wall.
                 spared = arrived if self.continuous else 0
                 lost = ca.logic_or(lost, ca.logic_and(breaks, ca.logic_not(spared)))
-        kept = ca.logic_all(ca.fabs(end) < np.inf) if rules.reflects else rules.grid.contains(end)
+        kept = rules.grid.contains(end) if self._confined else ca.logic_all(ca.fabs(end) < np.inf)
         lost = ca.logic_or(lost, ca.logic_not(ca.logic_or(arrived, kept)))
         return _Path(share, arrived, along(share) if self.continuous else end, lost)
 

@@ -71,11 +71,9 @@ def _attempt(step: GridStep, value: Value, project: bool) -> ca.Function:
     tried = rules.controls.project(t, x, u, p) if project else u
     outcome = step(t, x, tried, p, charge)
     cost = outcome.cost + ca.if_else(outcome.lost, outcome.lost * charge * (1 + outcome.miss), 0)
-    for chance, end in outcome.branches:
+    for chance, goes_on, end in outcome.branches:
         ahead = value.formula(t + step.dt, end)
-        cost += ca.if_else(
-            chance, chance * ca.if_else(ahead < np.inf, step.discount * ahead, charge), 0
-        )
+        cost += chance * goes_on * ca.if_else(ahead < np.inf, step.discount * ahead, charge)
     better = cost < least - 1e-13 * ca.fabs(cost)
     outputs = [ca.if_else(better, tried, best), ca.if_else(better, cost, least), cost]
     options = {"never_inline": True, "cse": True}

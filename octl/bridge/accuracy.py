@@ -1,0 +1,92 @@
+"""How wrong a bridged solution may be, from solves on coarser and wider grids."""
+
+import math
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.errors import ModelError, SolveError
+from octl.core.frozen import Frozen
+from octl.core.grid import Grid
+from octl.core.method import solve
+from octl.mdp import Planner
+
+if TYPE_CHECKING:
+    from octl.bridge.solution import BridgeSolution
+
+
+class Accuracy(Frozen):
+    """The estimated absolute error at each node, its `mean`, and the nodes that the edge affects."""
+
+    errors: np.ndarray
+    mean: float
+    edge_dependent: np.ndarray
+
+
+def interior(grid: Grid, share: float) -> np.ndarray:
+    """The nodes within the middle `share` of every axis that has ends."""
+    axes = zip(grid.mesh, grid.lo, grid.hi, grid.periodic, strict=True)
+    inside = [wraps | (abs(2 * x - lo - hi) <= share * (hi - lo)) for x, lo, hi, wraps in axes]
+    return reduce(np.logical_and, inside, np.ones(grid.shape, bool))
+
+
+def estimate(solution: "BridgeSolution") -> Accuracy | None:
+    """None if the grid is so coarse that a coarser one has no answer."""
+    bridge, grid, problem = solution.method, solution.grid, solution.problem
+    nodes = grid.nodes
+
+    def solved(grid: Grid, **settings: Any) -> "BridgeSolution":
+        return solve(problem, type(bridge)(grid, **settings))
+
+    def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.abs(np.subtract(a, b, out=np.full(grid.shape, np.nan), where=np.isfinite(a + b)))
+
+    # Settings of the user's own need not converge, so they are measured against the defaults.
+    own = any(setting is not None for setting in (bridge.actions, bridge.dt, bridge.weights))
+    exact = isinstance(bridge.method, Planner) and (bridge.method.tol or 0) <= 1e-6
+    try:
+        default = solution.values if exact and not own else solved(grid).values
+        half = solved(_halved(grid))
+        coarse = wide = half.value(nodes)
+        if (wider := _widened(half.grid)).shape != half.grid.shape:
+            wide = solved(wider, dt=half.dt, actions=half.action_set).value(nodes)
+    except (SolveError, ModelError):
+        return None
+    refining, widening = gap(default, coarse), np.nan_to_num(gap(coarse, wide))
+    finite = np.isfinite(solution.values)
+    noticeable = 0.01 * np.abs(wide) + _mean(refining, interior(grid, 0.5))
+    edge_dependent = (widening > noticeable) | (np.isfinite(wide) & ~np.isfinite(coarse) & ~finite)
+    counted = finite & (~edge_dependent | interior(grid, 0.5))
+
+    # If each halving of the spacing divides the error by r, the error is the last change / (r − 1).
+    ratio = 2.0
+    try:
+        before = gap(coarse, solved(_halved(half.grid)).value(nodes))
+        middle = counted & interior(grid, 0.5)
+        ratio = float(np.clip(_mean(before, middle) / (_mean(refining, middle) or 1), 1.3, 2))
+    except (SolveError, ModelError):
+        pass
+    refining = np.where(np.isnan(refining), _mean(refining, counted), refining)
+    errors = np.nan_to_num(gap(solution.values, default)) + refining / (ratio - 1) + widening
+    return Accuracy(np.where(finite, errors, np.nan), _mean(errors, counted), edge_dependent)
+
+
+def _mean(values: np.ndarray, where: np.ndarray) -> float:
+    chosen = values[where & ~np.isnan(values)]
+    return float(chosen.mean()) if chosen.size else 0.0
+
+
+def _halved(grid: Grid) -> Grid:
+    return grid.resized([max((n + 1) // 2, 2) for n in grid.shape])
+
+
+def _widened(grid: Grid) -> Grid:
+    """The same nodes, and a quarter as many again beyond each edge that is not a bound."""
+    axes, states = {}, grid.states
+    for i in np.flatnonzero(~grid.periodic):
+        n, h = grid.shape[i], grid.spacing[i]
+        room = grid.lo[i] - states.lo[i], states.hi[i] - grid.hi[i]
+        below, above = (math.ceil(min(n / 4, max(gap / h - 1e-9, 0))) for gap in room)
+        axes[states.labels[i]] = grid.lo[i] - below * h, grid.hi[i] + above * h, n + below + above
+    return grid.replace(**axes)

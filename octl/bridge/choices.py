@@ -1,0 +1,106 @@
+"""The time step and the actions that the bridge picks when the user does not."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import numbers, positive, whole
+from octl.core.errors import ModelError
+from octl.core.grid import Grid
+from octl.core.grid_rules import GridRules
+from octl.core.problem import Problem
+from octl.core.timescale import typical
+
+# With no grid, defaults are those of one with this many nodes on each state's typical range.
+_NODES = 101
+
+
+def time_step(problem: Problem, grid: Grid | None = None) -> float:
+    """The step that `to_mdp` would take on `grid`, or on about 100 nodes across each span.
+
+    A short step smears values, since each step interpolates; a long one holds the control for
+    too long. A discrete-time model keeps its own step, and a fixed horizon is a whole number of
+    steps. Raises ModelError if the grid does not fit the problem.
+    """
+    return step_for(GridRules(problem, grid or default_grid(problem)))
+
+
+def default_grid(problem: Problem) -> Grid:
+    """A grid over the states' spans. Where there is none, it takes in `initial` and `final`."""
+    states = problem.model.states
+    lo, hi = typical(states)
+    ends = np.array([*problem.initial_box, *problem.final_box, lo, hi])
+    ends[~np.isfinite(ends)] = np.nan
+    spanned = np.isfinite(states.span.hi - states.span.lo)
+    lo, hi = np.where(spanned, [lo, hi], [np.nanmin(ends, axis=0), np.nanmax(ends, axis=0)])
+    return Grid(
+        states, **{k: (a, b, _NODES) for k, a, b in zip(states.labels, lo, hi, strict=True)}
+    )
+
+
+def step_for(rules: GridRules, dt: float | None = None) -> float:
+    """`dt` checked against the problem, or if it is None, the default."""
+    own, horizon = rules.model.dt, rules.probe.horizon
+    if dt is None:
+        dt = own or _balanced_step(rules)
+        return dt if own or horizon == math.inf else horizon / math.ceil(horizon / dt - 1e-9)
+    dt = positive("dt", dt)
+    if own and not math.isclose(own, dt):
+        raise ModelError(f"The model already steps by dt = {own:g}, not by {dt:g}. Leave `dt` out.")
+    if horizon < math.inf and not math.isclose(horizon / dt, round(horizon / dt), rel_tol=1e-9):
+        raise ModelError(
+            f"The horizon, {horizon:g}, is {horizon / dt:g} steps of dt = {dt:g}, and must be a "
+            f"whole number of them. Try dt = {horizon:g} / {math.ceil(horizon / dt)}."
+        )
+    return dt
+
+
+def _balanced_step(rules: GridRules) -> float:
+    return 2 * rules.crossing_time * _fineness(rules.grid) ** (-2 / 3)
+
+
+def _fineness(grid: Grid) -> float:
+    """The geometric mean of the number of cells along each axis."""
+    return float(np.exp(np.log((grid.hi - grid.lo) / grid.spacing).mean()))
+
+
+def actions_for(rules: GridRules, actions: Any = None, most: float = math.inf) -> np.ndarray:
+    """(count, controls): the user's `actions` checked, or by default no more than `most`."""
+    controls, space = rules.controls, rules.model.controls
+    if actions is None:
+        per_root = np.where(space.periodic, 1.2, 0.3 + 0.15 * controls.stretch)
+        counts = per_root * _fineness(rules.grid) ** (2 / 3)
+        counts *= min(1, most / counts.prod()) ** (1 / max(space.size, 1))
+        return controls.samples((2 * np.maximum(counts // 2, 1) + 1).astype(int).tolist())
+    if np.isscalar(actions):
+        return controls.samples(whole("actions", actions, 2), graded=False)
+    if isinstance(actions, dict):
+        return _lattice(rules, actions)
+    listed = numbers("`actions`", actions, finite=True)
+    listed = space.array(listed[:, None] if listed.ndim == space.size == 1 else listed, "actions")
+    if listed.ndim != 2 or not len(listed):
+        raise ModelError(
+            f"`actions` must be a count, a dict, or an array (actions, {space.size}), but has "
+            f"shape {listed.shape}."
+        )
+    slack = 1e-6 * (controls.hi - controls.lo)
+    for row in listed[(np.abs(space.clip(listed) - listed) > slack).any(axis=1)]:
+        raise ModelError(f"The action {space.describe(row)} is outside the bounds {space!r}.")
+    return space.clip(listed)
+
+
+def _lattice(rules: GridRules, actions: dict[str, Any]) -> np.ndarray:
+    """Every combination of each control's levels, given as a count or a list."""
+    controls, space = rules.controls, rules.model.controls
+    levels: dict[int, np.ndarray] = {}
+    for name, given in actions.items():
+        for j in np.atleast_1d(np.arange(space.size)[space.index(name)]):
+            if np.isscalar(given):
+                levels[j] = controls.levels(j, whole(f"actions for {name}", given), graded=False)
+            else:
+                levels[j] = numbers(f"The actions for `{name}`", given, finite=True).ravel()
+    for j in set(range(space.size)) - levels.keys():
+        raise ModelError(f"`actions` gives no count or levels for `{space.labels[j]}`.")
+    lattice = np.meshgrid(*(levels[j] for j in range(space.size)), indexing="ij")
+    return actions_for(rules, np.stack(lattice, axis=-1).reshape(-1, space.size))

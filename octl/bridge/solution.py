@@ -1,0 +1,81 @@
+"""What `Bridge` returns."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.bridge.accuracy import Accuracy, estimate
+from octl.core.grid import Grid
+from octl.core.method import Solution
+from octl.core.policy import Policy, Value
+from octl.core.problem import Problem
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from octl.bridge.method import Bridge
+
+
+class BridgeSolution(Solution):
+    """An MDP method's answer in the problem's own terms.
+
+    `values` is the cost to go from each node at t = 0, and `value(x, t)` interpolates it. Both are
+    infinite where a constraint cannot be kept or a compulsory target cannot be reached.
+    `actions` gives each node's row of `action_set`, (count, controls). `policy(x, t)` is held for
+    `dt`. A planner has `iterations`; a learner has `samples` and `history`, whose checkpoints'
+    policies take states.
+    """
+
+    problem: Problem
+    method: "Bridge"
+    dt: float
+    action_set: np.ndarray
+    values: np.ndarray
+    actions: np.ndarray
+    value: Value
+    policy: Policy
+    iterations: int | None = None
+    samples: int | None = None
+    history: Any = None
+
+    @property
+    def grid(self) -> Grid:
+        return self.method.grid
+
+    @property
+    def error(self) -> float | None:
+        """An estimate of the mean absolute error of `values` against the continuous problem.
+
+        It is found on first use, from coarser and wider grids. The mean leaves out infinite
+        values, and `edge_dependent` nodes in the outer half of the box. None if the grid is too
+        coarse to tell.
+        """
+        return self._accuracy and self._accuracy.mean
+
+    @property
+    def errors(self) -> np.ndarray | None:
+        """The estimated error at each node, the edge's part included; NaN at infinite values."""
+        return self._accuracy and self._accuracy.errors
+
+    @property
+    def edge_dependent(self) -> np.ndarray | None:
+        """The nodes whose values a wider grid would change noticeably."""
+        return self._accuracy and self._accuracy.edge_dependent
+
+    def plot(self, ax: "Axes | None" = None) -> Any:
+        """Draw the values and return the axes."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        work = (
+            f"{self.samples:,} samples" if self.samples else f"{self.iterations or 0:,} iterations"
+        )
+        return (
+            f"BridgeSolution({'×'.join(map(str, self.grid.shape))} nodes, {len(self.action_set)} "
+            f"actions, dt={self.dt:.3g}, {work}, {self.seconds:.2g} s)"
+        )
+
+    @cached_property
+    def _accuracy(self) -> Accuracy | None:
+        return estimate(self)
