@@ -1,0 +1,158 @@
+"""The loop that all planners share: back up, try to prove the answer, and advance."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from octl.core.checks import require_memory
+from octl.core.errors import SolveError
+from octl.core.progress import progress
+from octl.mdp import kernels, proof
+from octl.mdp.bellman import Bellman
+from octl.mdp.chain import Chain
+from octl.mdp.pairs import EPS
+from octl.mdp.reading import sealed
+from octl.mdp.reduction import Reduction
+
+DEFAULT_TOL = 1e-6
+
+
+class Iteration:
+    """One run of a planner. The values so far are `base` + `values`.
+
+    When rounding hides the residual, the values move into `base` and the rewards become
+    advantages, found in double the precision. The iterates are the same, and the digits fresh.
+
+    `steps` is the factor by which an error can exceed the residual. After `run`, `values` is
+    within `error` of the optimal values.
+    """
+
+    def __init__(self, reduction: Reduction, start: np.ndarray | None, tol: float | None) -> None:
+        self.reduction, self.tol = reduction, tol
+        self.pairs = pairs = reduction.pairs
+        self.bellman = Bellman(pairs)
+        self.values = pairs.rest.copy()
+        if start is not None:
+            self.values = np.where(pairs.live & np.isfinite(start), start, pairs.rest)
+        self.base: np.ndarray | float = 0.0
+        self.steps = 1 / (1 - pairs.discount) if pairs.discount < 1 else 10.0
+        self.error, self.sweeps = math.inf, 0
+        self.residuals: list[float] = []
+        self.changes: list[int] = []
+        self.iterates: list[np.ndarray] | None = None
+        self._size = self._carried = 0.0
+        self._width, self._centrings, self._patience = math.inf, 0, 10.0
+
+    def run(
+        self,
+        advance: Callable[["Iteration"], np.ndarray],
+        limit: int,
+        name: str,
+        *,
+        exact: bool = False,
+    ) -> None:
+        """Iterate to the tolerance; if `exact`, also until no action can be improved."""
+        started, bar = time.perf_counter(), None
+        self._record()
+        with ExitStack() as stack:
+            for count in range(1, limit + 1):
+                bellman = self.bellman
+                self.values = bellman(self.values)
+                self.residuals.append(bellman.residual)
+                self.changes.append(bellman.changes)
+                if not bellman.residual + bellman.size < 1e290:
+                    raise SolveError(f"{name} overflowed. Scale the rewards down.", self.last)
+                width, noise = bellman.width, bellman.noise
+                stalled = width <= 2 * noise or self._width <= width <= 1e4 * noise
+                settled = not exact or width <= 100 * noise or (count > 1 and not bellman.changes)
+                self._width = width
+                if (settled or stalled) and self._proven(stalled):
+                    return
+                if stalled:
+                    self._centre(name)
+                    continue
+                self.values = advance(self)
+                self._record()
+                if bar is not None:
+                    bar.set_postfix(residual=width, goal=self.goal, refresh=False)
+                    bar.update(count - bar.n)
+                elif time.perf_counter() - started > 0.5:
+                    bar = stack.enter_context(progress(name))
+        raise SolveError(
+            f"{name} stopped at its limit of {limit:,} iterations, with a residual of "
+            f"{self.residuals[-1]:.3g} where about {self.goal:.3g} is needed. Raise "
+            "`max_iterations`, or leave out the method to get the fastest planner.",
+            self.last,
+        )
+
+    @property
+    def last(self) -> np.ndarray:
+        return self.reduction.expand(self.base + self.values)
+
+    @property
+    def target(self) -> float:
+        """The error to prove. Small values get as many digits as values near 1 would."""
+        size = max(self._size, self.bellman.size)
+        tol = self.tol or max(DEFAULT_TOL, 16 * EPS * size)
+        return tol * min(max(size, 1e-12), 1.0)
+
+    @property
+    def goal(self) -> float:
+        """About the residual at which the target can be proven."""
+        return self.target / self.steps / (1 if self.pairs.discount < 1 else 3)
+
+    def evaluate(self, target: float = 0.0) -> np.ndarray:
+        """The value of the greedy policy, changed where need be so that it ends."""
+        pairs, choice = self.bellman.pairs, self.bellman.choice
+        if (stuck := proof.endless(pairs, choice)).any():
+            self.bellman.adopt(np.where(stuck, self.reduction.exits, choice))
+        return Chain.of(pairs, choice).solve(self.values, target)
+
+    def _record(self) -> None:
+        if self.iterates is not None:
+            if len(self.iterates) % 100 == 0:
+                size = 8 * self.pairs.states * (len(self.iterates) + 200)
+                require_memory(size, "Keeping every iterate", "Pass record=False.")
+            self.iterates.append(np.where(self.reduction.doomed, -np.inf, self.base + self.values))
+
+    def _proven(self, stalled: bool) -> bool:
+        bellman, target, pairs = self.bellman, self.target, self.bellman.pairs
+        shift, error = proof.contraction(bellman)
+        steps = self.steps
+        # Where episodes end long before the discount tells, their length gives the better bound.
+        timed = pairs.discount > 1 - 1e-5 and not self.pairs.closed and error > target
+        if timed and (stalled or 2.5 * bellman.width * self._patience <= target):
+            pairs = pairs if self._centrings else self.pairs
+            shift, (steps, error) = 0.0, proof.duration(pairs, self.values)
+            self._patience = 1.5 * max(
+                steps if steps < math.inf else 20 * self._patience, self._patience
+            )
+            if pairs.discount == 1:
+                self.steps = self._patience
+        error += self._carried * steps if self._centrings else 0
+        error += EPS * (self._size + abs(shift) + bellman.size) * bool(self._centrings or shift)
+        if stalled or error <= target:
+            self._record()
+        if shift and (stalled or error <= target):
+            self.values = self.values + np.where(bellman.choice >= 0, shift, 0)
+        if error <= target:
+            self.error, self.steps, self.values = float(error), steps, self.base + self.values
+        return error <= target
+
+    def _centre(self, name: str) -> None:
+        self.base = self.base + self.values
+        self.values = np.zeros(self.pairs.states)
+        self._size = float(np.abs(self.base).max(where=self.pairs.live, initial=0))
+        self._centrings, self._width = self._centrings + 1, math.inf
+        if self._centrings > 6 or EPS * self._size > self.target:
+            raise SolveError(
+                f"{name} cannot prove an error of {self.target:.3g} in floating point, with "
+                f"values as large as {self._size:.3g}. Raise `tol`, or pass tol=None.",
+                self.last,
+            )
+        self._carried = self.pairs.rounding(self.pairs.rounding(4 * np.abs(self.base).max()))
+        rewards = kernels.advantages(*self.pairs.arrays, sealed(self.base))
+        self.bellman = Bellman(self.pairs.replace(rewards=rewards, rest=self.values.copy()))
