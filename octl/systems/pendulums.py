@@ -144,10 +144,8 @@ def acrobot(
         pose = 5 * _away(x.theta1 - np.pi) + _away(x.theta2)
         return pose + 0.1 * (x.omega1**2 + x.omega2**2) + 0.05 * u.tau**2
 
-    params = _link("1", mass1, length1, center1, inertia1)
-    params |= _link("2", mass2, length2, center2, inertia2)
-    params |= above_zero(zero=True, damping=damping, gravity=gravity)
-    model = _two_links({"tau": within("max_torque", max_torque)}, params, (6, 10))
+    links = (mass1, length1, center1, inertia1), (mass2, length2, center2, inertia2)
+    model = _two_links(["tau"], max_torque, links, damping, gravity, speeds=(6, 10))
     return Problem(model, running_cost=cost, horizon=np.inf, discount_rate=0.5, initial=np.zeros(4))
 
 
@@ -177,14 +175,11 @@ def two_link_arm(
         raise ModelError(f"`goal` must be two joint angles, not {goal.tolist()!r}.")
 
     def cost(x: Any, u: Any, p: Any) -> Any:
-        effort = u - np.array(_weight(*goal, p))
+        effort = u - np.array(_weight(goal[0], goal[1], p))
         return 5 * np.sum(_away(x[:2] - goal)) + 0.5 * (x[2:] @ x[2:]) + 0.02 * (effort @ effort)
 
-    params = _link("1", mass1, length1, center1, inertia1)
-    params |= _link("2", mass2, length2, center2, inertia2)
-    params |= above_zero(zero=True, damping=damping, gravity=gravity)
-    motors = dict.fromkeys(("tau1", "tau2"), within("max_torque", max_torque))
-    model = _two_links(motors, params, (5, 6))
+    links = (mass1, length1, center1, inertia1), (mass2, length2, center2, inertia2)
+    model = _two_links(["tau1", "tau2"], max_torque, links, damping, gravity, speeds=(5, 6))
     return Problem(model, running_cost=cost, horizon=np.inf, discount_rate=0.5, initial=np.zeros(4))
 
 
@@ -214,7 +209,9 @@ def _weight(theta1: Any, theta2: Any, p: Any) -> tuple[Any, Any]:
     return p.gravity * (p.mass1 * p.center1 + p.mass2 * p.length1) * np.sin(theta1) + outer, outer
 
 
-def _two_links(motors: dict[str, Any], params: dict[str, Any], speeds: tuple[int, int]) -> Model:
+def _two_links(
+    motors: list[str], limit: float, links: Any, damping: float, gravity: float, speeds: Any
+) -> Model:
     def dynamics(x: Any, u: Any, p: Any) -> Any:
         theta1, theta2, omega1, omega2 = x
         shoulder, elbow = u if len(motors) == 2 else (0, u[0])
@@ -231,10 +228,13 @@ def _two_links(motors: dict[str, Any], params: dict[str, Any], speeds: tuple[int
 
     def parts(x: Any, p: Any) -> Any:
         elbow = placed([0, -p.length1], 0, 0, x.theta1)
-        hand = placed([0, -p.length2], *elbow, x.theta1 + x.theta2)
+        hand = placed([0, -p.length2], elbow[0], elbow[1], x.theta1 + x.theta2)
         joints = [(0, 0), elbow]
         return [("link", [*joints, hand]), ("joint", joints), ("mass", hand), ("trail", hand)]
 
     states = {"theta1": Angle(), "theta2": Angle()}
     rates = {"omega1": about(speeds[0]), "omega2": about(speeds[1])}
-    return sketched(Model(dynamics, states=states | rates, controls=motors, params=params), parts)
+    controls = dict.fromkeys(motors, within("max_torque", limit))
+    params = _link("1", *links[0]) | _link("2", *links[1])
+    params |= above_zero(zero=True, damping=damping, gravity=gravity)
+    return sketched(Model(dynamics, states=states | rates, controls=controls, params=params), parts)

@@ -55,6 +55,7 @@ def from_urdf(
     tree = tree_of(source, _names(ignore))
     free, spread, offset = _freedoms(tree, locked)
     joints = {name: _limits(tree, name, spread[:, i], offset) for i, name in enumerate(free)}
+    positions = Space.of("joint", {name: _position(name, j) for name, j in joints.items()})
     if passive is None:
         passive = [name for name in free if tree.transmitted and name not in tree.transmitted]
     passive = [one_of("moving joint", name, tree.moving) for name in _names(passive)]
@@ -72,7 +73,7 @@ def from_urdf(
     params = {"gravity": gravity} | {f"{k}_mass": tree.links[k].mass for k in massive}
     params |= {f"{name}_damping": joint.damping for name, joint in tree.moving.items()}
     shell = at_rest(
-        Space.of("joint", {name: _position(name, j) for name, j in joints.items()}),
+        positions,
         Space.of("rate", {f"{name}_dot": _rate(j.velocity) for name, j in joints.items()}),
         controls={f"{k}_effort": (-joints[k].effort, joints[k].effort) for k in driven},
         params=params,
@@ -166,8 +167,9 @@ def _limits(tree: Tree, name: str, gears: ca.DM, offsets: np.ndarray) -> Joint:
 def _position(name: str, joint: Joint) -> Real | Angle:
     if joint.lower >= joint.upper:
         raise ModelError(
-            f"The limits of `{name}` leave it no room to move. Pass locked={{{name!r}: "
-            f'{joint.lower:g}}} to hold it there, or ignore=["limit"] if they were left unset.'
+            f"The limits of `{name}`, with those of any joint that mimics it, leave it no room to "
+            f"move. Pass locked={{{name!r}: {joint.lower:g}}} to hold it there, or "
+            'ignore=["limit"] if they were left unset.'
         )
     endless = joint.kind != "prismatic" and joint.upper == -joint.lower == math.inf
     return Angle() if endless else Real(joint.lower, joint.upper)

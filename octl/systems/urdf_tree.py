@@ -13,6 +13,7 @@ from octl.systems.urdf_xml import Element, read
 MOST_LINKS = 300
 MOST_MOVING = 60
 _KINDS = ("revolute", "continuous", "prismatic", "fixed")
+_ROUNDING = 1e-12  # CAD tools write a moment of zero as, say, −5e-20.
 MOMENTS = ("ixx", "ixy", "ixz", "iyy", "iyz", "izz")
 
 
@@ -110,7 +111,7 @@ def _link(element: Element) -> Link:
     # A mass with no inertia is a point, but a tensor that is begun needs its diagonal.
     diagonal = None if inertia.attributes else 0.0
     moments = (
-        inertia.number(k, diagonal, least=0) if k[1] == k[2] else inertia.number(k, 0.0)
+        inertia.number(k, diagonal, least=-_ROUNDING) if k[1] == k[2] else inertia.number(k, 0.0)
         for k in MOMENTS
     )
     return Link(mass, tuple(moments), _pose(inertial))

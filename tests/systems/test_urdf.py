@@ -69,10 +69,10 @@ def test_a_locked_joint_is_a_weld():
 def test_a_mimic_joint_moves_as_a_gear_would():
     model = from_urdf(arm(("<limit", '<mimic joint="shoulder" multiplier="-2" offset="1"/><limit')))
     free, gear = Reference(ARM, ["shoulder", "elbow"]), np.array([1, -2])
-    q, v = gear * 0.4 + [0, 1], gear * 1.3
+    q, v = np.array([0.4, 1 - 2 * 0.4]), gear * 1.3
     arguments = free.model, free.data, pin.integrate(free.model, pin.neutral(free.model), q)
 
-    effort = pin.rnea(*arguments, v, gear * slope(model, [0.4, 1.3], 5)[1]) + [0.3 * 1.3, 0]
+    effort = pin.rnea(*arguments, v, gear * slope(model, [0.4, 1.3], 5)[1]) + v * [0.3, 0]
     assert gear @ effort == pytest.approx(5, abs=1e-9)
     assert [*model.states.lo, *model.states.hi] == [-0.25, -2, 1.5, 2]
 

@@ -16,6 +16,7 @@ EXTRAS = """
 MESH = """<link name="lower">
   <visual><geometry><mesh filename="package://arm/missing.stl"/></geometry></visual>
   <contact><lateral_friction value="1"/><stiffness value="3e4"/></contact>"""
+SPECK = '<inertial><mass value="1"/><inertia ixx="-5e-20" iyy="0" izz="0"/></inertial>'
 REMARK = ("<robot", "<!-- Bras à 90° -- d'après le modèle -->\n<robot")
 
 SAVED = {
@@ -29,6 +30,7 @@ SAVED = {
     "simulators": arm(("</robot>", EXTRAS), ('<link name="lower">', MESH)).encode(),
     "default axis": arm(('<axis xyz="1 0 0"/>', "")).encode(),
     "zero friction": arm(('damping="0.3"', 'damping="0.3" friction="0.0"')).encode(),
+    "rounding": arm(('"base"/>', f'"base">{SPECK}</link>')).encode(),
     "no products": ARM.replace(' ixz="0"', "").encode(),
     "tool frame": arm(
         (
