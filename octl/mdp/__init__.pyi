@@ -1,5 +1,7 @@
+from .average import AveragePlan, AverageReward
 from .linear_program import LinearProgram
 from .model import MDP
+from .parts import backup, evaluate, greedy, occupancy, q_values
 from .plan import Plan
 from .planners import (
     ModifiedPolicyIteration,
@@ -8,3 +10,6 @@ from .planners import (
     ValueIteration,
     default_planner,
 )
+from .ready import car_rental, forest, gambler, garnet, inventory, river_swim
+from .sampling import Episodes, sample, step
+from .worlds import cliff_walk, four_by_three, gridworld, jump_world

@@ -17,6 +17,7 @@ from octl.mdp.iteration import DEFAULT_TOL, Iteration
 from octl.mdp.model import MDP
 from octl.mdp.pairs import Pairs, spans
 from octl.mdp.plan import Plan
+from octl.mdp.policies import read_actions
 from octl.mdp.reduction import Reduction
 
 
@@ -198,28 +199,6 @@ def default_planner(mdp: MDP) -> Planner:
     """The fastest planner that proves its answer for this MDP."""
     small = mdp.n_states <= 150
     return PolicyIteration() if small else ModifiedPolicyIteration(tol=None)
-
-
-def read_actions(mdp: MDP, policy: Any) -> np.ndarray:
-    """One allowed action for each state. Those of terminal states and dead ends are not read."""
-    given = np.asarray(policy)
-    if given.shape not in ((), (mdp.n_states,)) or given.dtype.kind not in "iuf":
-        raise ModelError(
-            f"A policy must be an action number for each of the {mdp.n_states} states, but this "
-            f"has shape {given.shape} and type {given.dtype}."
-        )
-    deciding = ~mdp.terminal & mdp.allowed.any(axis=1)
-    given = np.where(deciding, given, 0)
-    if (wrong := ~np.isin(given, np.arange(mdp.n_actions))).any():
-        raise ModelError(
-            f"In {mdp.describe(wrong.argmax())} the policy takes action {given[wrong][0]:g}, but "
-            f"actions are numbered 0 to {mdp.n_actions - 1}."
-        )
-    actions = given.astype(int)
-    if (wrong := deciding & ~mdp.allowed[np.arange(mdp.n_states), actions]).any():
-        state = wrong.argmax()
-        raise ModelError(f"The policy takes {mdp.describe(state, actions[state])}: not allowed.")
-    return actions
 
 
 def _decide(run: Iteration, values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from octl.core import checks
 from octl.core.errors import ModelError
 
 _LAYOUT = "an array (actions, states, states), or a list of one square matrix for each action"
@@ -26,6 +27,12 @@ def owned(name: str, value: Any, dtype: Any = float) -> np.ndarray:
         return sealed(np.array(value, dtype, copy=None if shared else True, order="C"))
     except (TypeError, ValueError):
         raise ModelError(f"`{name}` must be a rectangular array of numbers.") from None
+
+
+def probability(name: str, value: float) -> float:
+    if (chance := checks.positive(name, value, zero=True)) > 1:
+        raise ModelError(f"`{name}` is a probability, but is {value!r}.")
+    return chance
 
 
 def csr(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns: int) -> Any:

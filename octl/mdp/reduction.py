@@ -29,13 +29,8 @@ class Reduction:
     """
 
     def __init__(self, pairs: Pairs, describe: Callable[[int], str]) -> None:
-        self.doomed = pairs.rest == -np.inf
-        if self.doomed.any() and pairs.discount > 0:
-            graph = Graph(pairs, pairs.usable)
-            self.doomed = graph.shun(self.doomed, ~pairs.live & ~self.doomed)
-            pairs = pairs.only(graph.usable)
-        self.pairs = self.plain = pairs = pairs.replace(rest=np.where(self.doomed, 0, pairs.rest))
-        self.merged = False
+        pairs, self.doomed = without_dead_ends(pairs)
+        self.pairs, self.plain, self.merged = pairs, pairs, False
         if pairs.discount < 1:
             return
         if (free := pairs.rewards == 0).any():
@@ -76,6 +71,17 @@ class Reduction:
             self.pairs = self.pairs.only(graph.usable)
             risky = self.plain.q(np.where(self.doomed, -np.inf, 0.0)) == -np.inf
             self.plain = self.plain.only(~risky & ~self.doomed[self.plain.owner])
+
+
+def without_dead_ends(pairs: Pairs) -> tuple[Pairs, np.ndarray]:
+    """Shed the pairs that risk a state resting at −inf. Also returns the states left with none."""
+    if not (doomed := pairs.rest == -np.inf).any():
+        return pairs, doomed
+    if pairs.discount > 0:
+        graph = Graph(pairs, pairs.usable)
+        doomed = graph.shun(doomed, ~pairs.live & ~doomed)
+        pairs = pairs.only(graph.usable)
+    return pairs.replace(rest=np.where(doomed, 0, pairs.rest)), doomed
 
 
 def leaders(components: np.ndarray) -> np.ndarray:

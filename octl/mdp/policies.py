@@ -1,0 +1,97 @@
+"""A user's policy for an MDP, in any of its forms."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from octl.core import checks
+from octl.core.errors import ModelError
+from octl.core.method import Solution
+from octl.mdp.model import MDP, SUM_TOLERANCE
+from octl.mdp.reading import csr
+
+
+def read_actions(mdp: MDP, policy: Any) -> np.ndarray:
+    """One allowed action for each state. Those of terminal states and dead ends are not read."""
+    given = np.asarray(policy)
+    if given.shape not in ((), (mdp.n_states,)) or given.dtype.kind not in "biuf":
+        raise ModelError(
+            f"A policy must be an action number for each of the {mdp.n_states} states, or "
+            f"probabilities {mdp.allowed.shape}, but this has shape {given.shape} and type "
+            f"{given.dtype}."
+        )
+    given = np.where(deciding := _deciding(mdp), given, 0)
+    if (wrong := ~np.isin(given, np.arange(mdp.n_actions))).any():
+        raise ModelError(
+            f"In {mdp.describe(wrong.argmax())} the policy takes action {given[wrong][0]:g}, but "
+            f"actions are numbered 0 to {mdp.n_actions - 1}."
+        )
+    actions = given.astype(int)
+    if (wrong := deciding & ~mdp.allowed[np.arange(mdp.n_states), actions]).any():
+        raise _forbidden(mdp, wrong.argmax(), actions[wrong.argmax()])
+    return actions
+
+
+def read_policy(mdp: MDP, policy: Any) -> tuple[Callable[[int], Any], bool]:
+    """A function from the step to weights on pairs, CSR (S, S·A); and whether they can vary."""
+    if isinstance(policy, Solution):
+        stages = getattr(policy, "stage_actions", None)
+        if stages is not None and len(stages) >= (mdp.horizon or np.inf):
+            return lambda t: _weights(mdp.stage(t), stages[t]), True
+        policy = getattr(policy, "actions", None)
+    timed = callable(policy) and mdp.horizon is not None and _takes_time(policy)
+
+    def weights(t: int) -> Any:
+        stage, table = mdp.stage(t), policy
+        if callable(policy):
+            states, time = np.flatnonzero(_deciding(stage)), {"t": t} if timed else {}
+            answers = checks.numbers(
+                "A policy's answer", [policy(s, **time) for s in states.tolist()]
+            )
+            table = np.zeros((mdp.n_states, *answers.shape[1:]))
+            table[states] = answers
+        return _weights(stage, table)
+
+    if timed or mdp.stages:
+        return weights, True
+    fixed = weights(0)
+    return lambda t: fixed, False
+
+
+def _takes_time(policy: Callable[..., Any]) -> bool:
+    try:
+        return "t" in inspect.signature(policy).parameters
+    except ValueError:
+        return False
+
+
+def _weights(mdp: MDP, policy: Any) -> Any:
+    deciding, count = _deciding(mdp), mdp.allowed.size
+    if isinstance(policy, str):
+        checks.one_of("named policy", policy, ["uniform"])
+        policy = mdp.allowed / np.maximum(mdp.allowed.sum(axis=1, keepdims=True), 1)
+    if np.shape(policy) != mdp.allowed.shape:
+        chosen = (np.arange(0, count, mdp.n_actions) + read_actions(mdp, policy))[deciding]
+        return csr(np.ones(len(chosen)), chosen, np.r_[0, deciding.cumsum()], count)
+    chances = np.where(deciding[:, None], np.asarray(policy, float), 0)
+    sums = np.where(deciding, chances.sum(axis=1), 1)
+    if (wrong := ~(np.abs(sums - 1) <= SUM_TOLERANCE) | (chances < 0).any(axis=1)).any():
+        raise ModelError(
+            f"In {mdp.describe(wrong.argmax())} the policy's probabilities must be at least 0 and "
+            f"sum to 1, but are {chances[wrong.argmax()]}."
+        )
+    if (wrong := (chances > 0) & ~mdp.allowed).any():
+        raise _forbidden(mdp, *np.argwhere(wrong)[0])
+    table = sparse.csr_array(chances / sums[:, None])
+    return csr(table.data, np.flatnonzero(chances), table.indptr, count)
+
+
+def _deciding(mdp: MDP) -> np.ndarray:
+    return ~mdp.terminal & mdp.allowed.any(axis=1)
+
+
+def _forbidden(mdp: MDP, state: Any, action: Any) -> ModelError:
+    return ModelError(f"The policy uses {mdp.describe(state, action)}, which is not allowed.")
