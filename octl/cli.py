@@ -1,1 +1,212 @@
-"""The command line."""
+"""The command line: `octl list`, `octl solve` and `octl compare`."""
+
+import argparse
+import json
+import math
+import runpy
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import octl
+from octl.core.checks import whole
+from octl.core.errors import Error, ModelError, SolveError, unknown
+
+_EPILOG = "Exit codes: 0 done, 1 no method reached an answer, 2 wrong input, 130 interrupted."
+_METHODS = {
+    "hjb": "HJB",
+    "vi": "value iteration",
+    "model-based": "model-based RL",
+    "collocation": "collocation",
+    "lqr": "LQR",
+    "pi": "policy iteration",
+    "q-learning": "Q-learning",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit code."""
+    options = _parser().parse_args(arguments)
+    try:
+        if options.threads is not None:
+            octl.set_threads(whole("--threads", options.threads))
+        # What a user's file prints must not end up in the JSON.
+        with redirect_stdout(sys.stderr):
+            text, data, code = options.command(options)
+    except Error as error:
+        if options.json:
+            print(json.dumps({"error": str(error)}))
+        print(f"octl: {error}", file=sys.stderr)
+        return 1 if isinstance(error, SolveError) else 2
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(_plain(data), indent=2) if options.json else text)
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="octl", description=octl.__doc__, epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"octl {octl.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{list,solve,compare}")
+
+    def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        sub.set_defaults(command=command, threads=None)
+        return sub
+
+    add("list", _list, "list the ready systems")
+    solve = add("solve", _solve, "solve a problem by one method")
+    compare = add("compare", _compare, "solve a problem by several methods, and write a report")
+    for sub in (solve, compare):
+        sub.add_argument("problem", help="a ready system, or FILE.py:NAME, which runs that file")
+        sub.add_argument("--nodes", type=int, nargs="+", metavar="N", help="for all axes, or each")
+        sub.add_argument("--seed", type=int, default=0, help="default: 0")
+        sub.add_argument("--threads", type=int, help="default: every core")
+    solve.add_argument("--method", choices=_METHODS, help="default: as octl.solve chooses")
+    solve.add_argument("-o", "--output", help="a file for octl.load, or a .csv of the trajectory")
+    compare.add_argument(
+        "--methods", nargs="+", choices=[*_METHODS, "all"], help="default: those that use a grid"
+    )
+    compare.add_argument("--starts", type=int, help="default: 20")
+    compare.add_argument("--seeds", type=int, default=1, help="runs of each learner; default: 1")
+    compare.add_argument(
+        "-o", "--output", help=".html, .csv, .md, .tex or .octl; default: NAME.html"
+    )
+    return parser
+
+
+def _list(options: argparse.Namespace) -> tuple[str, Any, int]:
+    from tabulate import tabulate
+
+    rows = [
+        {
+            "name": name,
+            "states": model.states.size,
+            "controls": model.controls.size,
+            "task": e.summary,
+        }
+        for name, e in octl.systems.catalogue.items()
+        for model in [e.problem().model]
+    ]
+    return tabulate(rows, "keys"), rows, 0
+
+
+def _solve(options: argparse.Namespace) -> tuple[str, Any, int]:
+    _, statement, grid = _statement(options)
+    _check_folder(options.output)
+    method = None
+    if options.method:
+        (method,) = _chosen(statement, grid, [options.method], options.seed)[0].values()
+    solution = octl.solve(statement, method)
+    names = "cost", "horizon", "params", "error", "error_is_bound", "samples", "seconds"
+    data = {name: getattr(solution, name) for name in names if hasattr(solution, name)}
+    if isinstance(statement, octl.MDP):
+        data = {"value": statement.initial @ np.where(statement.initial, solution.values, 0)} | data
+    elif hasattr(solution, "value") and np.equal(*statement.initial_box).all():
+        data = {"value": solution.value(statement.start)} | data
+    lines = [f"{k}: {v:.8g}" if isinstance(v, float) else f"{k}: {v}" for k, v in data.items()]
+    if options.output and Path(options.output).suffix.lower() == ".csv":
+        path = getattr(solution, "trajectory", None) or octl.simulate(statement, solution.policy)
+        path.to_csv(options.output)
+    elif options.output:
+        octl.save(solution, options.output)
+    return "\n".join(lines), data, 0
+
+
+def _compare(options: argparse.Namespace) -> tuple[str, Any, int]:
+    from octl.study.report import FIGURES, check_suffix
+
+    name, statement, grid = _statement(options)
+    check_suffix(output := options.output or f"{name}.html")
+    _check_folder(output)
+    methods, left_out = _chosen(statement, grid, options.methods, options.seed)
+    settings = {"starts": options.starts, "seeds": options.seeds, "rng": options.seed}
+    report = octl.compare(statement, methods, **settings).replace(left_out=left_out)
+    report.save(output)
+    rows = [{k: getattr(row, k) for k in ("name", *FIGURES, "failure")} for row in report]
+    data = {"rows": rows, "notes": report.notes, "output": output}
+    return f"{report}\nWrote {output}", data, int(all(row.failure for row in report))
+
+
+def _chosen(statement: Any, grid: Any, wanted: list[str] | None, seed: int) -> Any:
+    from octl.study.methods import choose
+
+    if not isinstance(statement, octl.Problem | octl.MDP):
+        raise ModelError("Methods can be chosen here only for a Problem or an MDP.")
+    methods, left_out = choose(statement, grid)
+    if wanted is None:
+        methods = {k: method for k, method in methods.items() if hasattr(method, "grid")} or methods
+        left_out = {k: why for k, why in left_out.items() if k in list(_METHODS.values())[:3]}
+    elif "all" not in wanted:
+        for name in {_METHODS[word] for word in wanted} - methods.keys():
+            why = left_out.get(name, f"it does not take {type(statement).__name__}s")
+            raise ModelError(f"{name} cannot be used: {why.rstrip('.')}.")
+        methods, left_out = {_METHODS[word]: methods[_METHODS[word]] for word in wanted}, {}
+    return {
+        k: m.replace(rng=seed) if hasattr(m, "rng") else m for k, m in methods.items()
+    }, left_out
+
+
+def _statement(options: argparse.Namespace) -> tuple[str, Any, Any]:
+    """A name for the problem, the problem, and its grid if it has one."""
+    whole("--seed", options.seed, 0)
+    path, dot, attribute = options.problem.rpartition(".py")
+    if dot:
+        name, (statement, grid) = Path(path).name, _from_file(path + dot, attribute.lstrip(":"))
+    else:
+        name, catalogue = options.problem.lower().replace("-", "_"), octl.systems.catalogue
+        if name not in catalogue:
+            raise ModelError(f"{unknown(name, 'ready system', catalogue)} A file is FILE.py:NAME.")
+        statement, grid = catalogue[name].problem(), catalogue[name].grid
+    if options.nodes:
+        if not isinstance(statement, octl.Problem):
+            raise ModelError("--nodes applies only to a Problem.")
+        grid = grid or octl.Grid(statement.model, 2)
+        if len(options.nodes) not in (1, grid.ndim):
+            raise ModelError(f"--nodes takes one number, or {grid.ndim}: one for each state.")
+        grid = grid.resized(np.broadcast_to(options.nodes, grid.ndim).tolist())
+    return name, statement, grid
+
+
+def _from_file(path: str, name: str) -> tuple[Any, Any]:
+    """The statement called `name`, or what a function of that name returns; and any `grid`."""
+    if not Path(path).is_file():
+        raise ModelError(f"There is no file `{path}`.")
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    try:
+        found, name = runpy.run_path(path), name or "problem"
+        statement = found.get(name)
+        if callable(statement) and not isinstance(statement, octl.Model):
+            statement = statement()
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
+        where = path + "".join(f", line {line}" for line in lines[-1:])
+        raise ModelError(f"{where}: {type(error).__name__}: {error}") from None
+    if name not in found:
+        statements = [k for k, v in found.items() if isinstance(v, octl.Problem | octl.MDP)]
+        raise ModelError(f"In {path}: {unknown(name, 'problem called', statements)}")
+    return statement, found["grid"] if isinstance(found.get("grid"), octl.Grid) else None
+
+
+def _check_folder(output: str | None) -> None:
+    """Before the work, so that none is lost."""
+    if output and (not Path(output).parent.is_dir() or Path(output).is_dir()):
+        raise ModelError(f"Cannot write `{output}`. Name a file in a folder that exists.")
+
+
+def _plain(value: Any) -> Any:
+    """`value` in JSON's own types. It has no NaN or infinity: they become null and "inf"."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value

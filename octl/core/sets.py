@@ -9,6 +9,7 @@ import numpy as np
 
 from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
+from octl.core.printing import printed
 from octl.core.symbolic import Symbolic
 from octl.core.tracing import Signature, Traced, flat, trace
 from octl.native import Formula
@@ -133,7 +134,7 @@ def _at_most(a: ca.SX, b: ca.SX) -> Iterator[tuple[ca.SX, bool, str]]:
 
 
 def _text(expression: ca.SX) -> str:
-    text = str(expression) if ca.n_nodes(expression) < 30 else "@"
-    if "@" in text or len(text) > 70:
-        return f"f({', '.join(map(str, ca.symvar(expression)))})"
-    return text
+    symbols = ca.symvar(expression)
+    labels = [symbol.name() for symbol in symbols]
+    (text,), named = printed(Formula(symbols, [expression]).tape, labels)
+    return f"f({', '.join(labels)})" if named or len(text) > 80 else text

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import casadi as ca
@@ -181,9 +182,24 @@ class Space(Frozen, Mapping[str, Real | Angle]):
             parts[i] = ca.if_else(parts[i] <= np.inf, held, np.nan)
         return ca.vertcat(ca.SX(0, 1), *parts)
 
+    def named(self, point: np.ndarray) -> np.ndarray:
+        """A view of one point on which `x.name` and `x["name"]` work, as they do in tracing."""
+        return point.view(self._point_type)
+
     def describe(self, point: Any) -> str:
         """One point as `theta = 1, omega = 2`, for a message."""
         return ", ".join(f"{k} = {v:.4g}" for k, v in zip(self.labels, point, strict=True))
+
+    @cached_property
+    def _point_type(self) -> type:
+        def entry(point: np.ndarray, key: Any) -> Any:
+            return np.asarray(point)[self.index(key) if isinstance(key, str) else key]
+
+        def missing(point: np.ndarray, name: str) -> Any:
+            raise AttributeError(unknown(name, self.kind, self))
+
+        names = {name: property(itemgetter(name)) for name in self}
+        return type("Point", (np.ndarray,), names | {"__getitem__": entry, "__getattr__": missing})
 
     @cached_property
     def _ranges(self) -> np.ndarray:

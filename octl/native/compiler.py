@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from octl.native import disk
+
 _KEPT = 128
+# Lines of IR past which the code goes to disk, and past which optimising would take seconds.
+_SLOW_LINES, _HUGE_LINES = 700, 40_000
 _recent: OrderedDict[Hashable, "Code"] = OrderedDict()
 _lock = threading.Lock()
 _clock = threading.local()
@@ -61,18 +65,25 @@ def _llvm() -> Any:
 
 
 def _compile(text: str) -> Code:
-    llvm = _llvm()
-    # A context of its own, so that all the module's memory goes when the code does.
-    context = llvm.create_context()
-    module = llvm.parse_assembly(text, context)
-    module.verify()
+    llvm, lines = _llvm(), text.count("\n")
+    processor = {
+        "cpu": llvm.get_host_cpu_name(),
+        "features": llvm.get_host_cpu_features().flatten(),
+    }
     # The IR is already in vector form, so the code generator alone does the optimising.
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=1,
-        jit=True,
+        **processor, opt=int(lines < _HUGE_LINES), jit=True
     )
+    # A context of its own, so that all the module's memory goes when the code does.
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.verify()
     engine = llvm.create_mcjit_compiler(module, machine)
+    if lines > _SLOW_LINES:
+        from hashlib import sha256
+
+        key = sha256(
+            f"{llvm.llvm_version_info}{machine.triple}{processor}{text}".encode()
+        ).hexdigest()
+        engine.set_object_cache(lambda _, code: disk.write(key, code), lambda _: disk.read(key))
     engine.finalize_object()
     return Code(engine.get_function_address("main"), engine)

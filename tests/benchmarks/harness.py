@@ -28,6 +28,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,12 +83,12 @@ def python_with(requires):
 def measure(module, race, entry, threads):
     """Run one entry on `threads` cores: its first and warm seconds, error, and peak megabytes."""
     python = python_with(importlib.import_module(module).RACES[race].entries[entry].requires)
-    done = subprocess.run(
-        [python, __file__, module, str(race), str(entry), str(threads)],
-        env=os.environ | dict.fromkeys(THREAD_SETTINGS, str(threads)) | {"MPLBACKEND": "Agg"},
-        capture_output=True,
-        text=True,
-    )
+    command = [python, __file__, module, str(race), str(entry), str(threads)]
+    # An empty cache, so that a first call includes lowering the model.
+    with tempfile.TemporaryDirectory() as cache:
+        settings = dict.fromkeys(THREAD_SETTINGS, str(threads))
+        settings |= {"MPLBACKEND": "Agg", "OCTL_CACHE": cache}
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
         return {"failed": done.stderr.strip()[-2000:] or f"exit code {done.returncode}"}
     return json.loads(done.stdout.rpartition("RESULT ")[2].splitlines()[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octl.core.errors import ModelError, OutsideGridError, listing, unknown
+from octl.core.errors import ModelError, OutsideGridError, listing
 from octl.core.model import Model
 from octl.core.simulation.march import Sampler
 from octl.core.simulation.stepper import Stop
@@ -42,12 +42,12 @@ def _caller(
     needed = [p.name for p in slots if p.default is p.empty]
     if len(needed) > 2:
         raise ModelError(f"The {role} takes {listing(needed)}, but is given only `x` and `t`.")
-    count, named = len(needed) or min(len(parameters), 1), _named_array(model.states)
+    count, named = len(needed) or min(len(parameters), 1), model.states.named
     time_first = bool(slots) and slots[0].name == "t"
     by_name = any(p.name == "t" and p not in slots[:count] for p in parameters)
 
     def call(x: np.ndarray, t: float) -> Any:
-        arguments = (t, x.view(named)) if time_first else (x.view(named), t)
+        arguments = (t, named(x)) if time_first else (named(x), t)
         value = function(*arguments[:count], **({"t": t} if by_name else {}))
         if isinstance(value, Mapping):
             return space.array(value, role)
@@ -64,16 +64,3 @@ def _caller(
 def _flat(value: Any) -> np.ndarray:
     parts = value if isinstance(value, list | tuple) else [value]
     return np.concatenate([np.empty(0), *(np.asarray(part, float).ravel() for part in parts)])
-
-
-def _named_array(states: Space) -> type:
-    """An array type on which `x.name` and `x["name"]` work, as they do while tracing."""
-
-    def entry(self: np.ndarray, index: Any) -> Any:
-        return np.asarray(self)[states.index(index) if isinstance(index, str) else index]
-
-    def missing(self: np.ndarray, name: str) -> Any:
-        raise AttributeError(unknown(name, "state", states))
-
-    names = {name: property(lambda self, name=name: self[name]) for name in states}  # type: ignore[misc]
-    return type("State", (np.ndarray,), names | {"__getitem__": entry, "__getattr__": missing})

@@ -1,0 +1,255 @@
+"""Several methods on one problem, on equal terms."""
+
+import math
+import platform
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from octl import mdp
+from octl.collocation import Collocation
+from octl.core.checks import numbers, whole
+from octl.core.errors import Error, ModelError
+from octl.core.grid import Grid
+from octl.core.method import Method, solve
+from octl.core.problem import Problem
+from octl.core.progress import progress
+from octl.core.simulate import simulate
+from octl.feedback import ILQR
+from octl.native.executors import outcomes
+from octl.study.methods import choose
+from octl.study.report import Report
+from octl.study.rows import Row, scored
+from octl.study.starts import starts_for
+from octl.study.trials import Course, Exam, Trial, policy_of
+
+_SEEDS, _NOISY_RUNS = 3, 1000
+_LIBRARIES = "octl-toolkit", "casadi", "numpy", "scipy", "numba", "llvmlite"
+# A method's name, and which of its seeds.
+Key = tuple[str, int]
+
+
+def compare(
+    problem: Problem | mdp.MDP,
+    methods: Any = None,
+    *,
+    starts: Any = None,
+    reference: Any = None,
+    grid: Grid | None = None,
+    seeds: int | None = None,
+    repeats: int | None = None,
+    executor: Any = None,
+    rng: Any = None,
+    **options: Any,
+) -> Report:
+    """Solve `problem` by each method, and judge every policy from the same starts.
+
+    | Argument | |
+    |---|---|
+    | `methods` | name → method, solution or policy, or a list; by default a set that suits |
+    | `starts` | a count (20) or an array; for an MDP, states (its initial distribution) |
+    | `reference` | the optimal value if known: a function of the state, or one value a start |
+    | `grid` | for the default methods; else one is made from the states' spans |
+    | `seeds` | runs of each learner: by default 1 if it has its own `rng`, else 3 |
+    | `repeats` | closed loops from each start under noise; by default 1,000 in all |
+    | `executor` | any `concurrent.futures.Executor`; the figures do not depend on it |
+    | `options` | for `simulate`: `plant`, `duration`, `dt`, `tolerance`, `disturbance`, … |
+
+    With no `reference`, an MDP is solved exactly. A Problem takes the least cost that collocation
+    reaches from any policy's path, an upper bound; or with noise or another plant, the costs of
+    the method that is best on average. `Collocation` and `ILQR` plan anew from each start.
+
+    A method that fails is a row that says why. Raises ModelError for a wrong argument.
+    """
+    if not isinstance(problem, Problem | mdp.MDP):
+        raise ModelError(f"compare takes a Problem or an MDP first, not {problem!r}.")
+    seed = int(rng if isinstance(rng, int) else np.random.default_rng(rng).integers(2**31))
+    drawing, noise, learning = np.random.default_rng(seed).spawn(3)
+    methods, left_out = choose(problem, grid) if methods is None else (_named(methods), {})
+    entries, used = _seeded(methods, seeds, learning)
+
+    course: Course | Exam
+    if isinstance(problem, Problem):
+        grids = [m.grid for m in methods.values() if isinstance(getattr(m, "grid", None), Grid)]
+        points = starts_for(problem, 20 if starts is None else starts, grids, drawing)
+        course, weights = _course(problem, points, repeats, options, noise), np.ones(len(points))
+    else:
+        points, weights = _states(problem, starts, drawing)
+        course = Exam(_judged(problem, options), points)
+    known = None if reference is None else _evaluated(reference, course)
+
+    failures: dict[str, str] = {}
+    once = {k: m for k, m in entries.items() if not isinstance(m, Collocation | ILQR)}
+    solving = {key: method for key, method in once.items() if isinstance(method, Method)}
+    answers = entries | _each("solving", lambda m: solve(problem, m), solving, executor, failures)
+    if isinstance(course, Course):
+        course = _finished(course, list(answers.values()), known is None)
+    answers = {key: answer for key, answer in answers.items() if key[0] not in failures}
+    trials = _each("judging", course.trial, answers, executor, failures)
+    by_name = {
+        name: [trials[key] for key in entries if key[0] == name]
+        for name in methods
+        if name not in failures
+    }
+
+    values, kind, paired = _reference(course, known, by_name)
+    rows = []
+    for name, method in methods.items():
+        row = Row(name, _text(method), failures.get(name), seeds=used[name])
+        rows.append(row if row.failure else scored(row, by_name[name], values, weights, paired))
+    settings = {"rng": str(seed), "starts": str(len(points))}
+    if isinstance(course, Course):
+        settings |= {"repeats": str(course.repeats)}
+        settings |= {k: _text(v) for k, v in course.options.items() if k != "rng" and v is not None}
+    versions = {"python": platform.python_version(), **{k: version(k) for k in _LIBRARIES}}
+    return Report(problem, tuple(rows), points, values, kind, left_out, settings, versions)
+
+
+def _text(value: Any) -> str:
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _named(methods: Any) -> dict[str, Any]:
+    if not isinstance(methods, Mapping):
+        listed = list(methods) if isinstance(methods, list | tuple) else [methods]
+        names = [getattr(m, "__name__", type(m).__name__) for m in listed]
+        methods = {
+            name + f" {names[: i + 1].count(name)}" * (names.count(name) > 1): listed[i]
+            for i, name in enumerate(names)
+        }
+    if not methods:
+        raise ModelError("`methods` is empty. Leave it out to have some chosen.")
+    for name, method in methods.items():
+        if isinstance(method, type | str):
+            raise ModelError(f"`{name}` must be a method such as octl.HJB(grid), not {method!r}.")
+    return {str(name): method for name, method in methods.items()}
+
+
+def _seeded(
+    methods: dict[str, Any], count: int | None, rng: np.random.Generator
+) -> tuple[dict[Key, Any], dict[str, tuple[int, ...]]]:
+    """One entry for each run of each method, and the seeds of those that learn."""
+    count = None if count is None else whole("seeds", count)
+    shared, entries, used = rng.integers(2**31, size=count or _SEEDS).tolist(), {}, {}
+    for name, method in methods.items():
+        learner = getattr(method, "method", method)  # A Bridge holds its learner.
+        if not isinstance(method, Method) or not hasattr(learner, "rng"):
+            entries[name, 0], used[name] = method, ()
+            continue
+        own = [] if learner.rng is None else [learner.rng]
+        used[name] = tuple([*own, *shared][: count or len(own) or _SEEDS])  # type: ignore[assignment]
+        for i, seed in enumerate(used[name]):
+            seeded = learner.replace(rng=seed)
+            entries[name, i] = seeded if learner is method else method.replace(method=seeded)
+    return entries, used  # type: ignore[return-value]
+
+
+def _each(
+    stage: str,
+    function: Callable[[Any], Any],
+    items: dict[Key, Any],
+    executor: Any,
+    failures: dict[str, str],
+) -> dict[Key, Any]:
+    keys, results = list(items), {}
+    finished = outcomes(function, list(items.values()), executor)
+    for outcome in sorted(progress(stage, finished, len(keys)), key=lambda o: o.task):
+        if (error := outcome.error) is None:
+            results[keys[outcome.task]] = outcome.result
+        else:
+            prefix = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+            failures.setdefault(keys[outcome.task][0], f"{prefix}{error}")
+    return results
+
+
+def _course(
+    problem: Problem, starts: np.ndarray, repeats: int | None, options: dict[str, Any], rng: Any
+) -> Course:
+    options = options | {"rng": int(rng.integers(2**31))}
+    allowed = set(simulate.__kwdefaults__ or ()) - {"initial", "paths"}
+    for name in options.keys() - allowed:
+        raise ModelError(f"compare has no argument `{name}`.")
+    plant = getattr(options.get("plant"), "model", options.get("plant"))
+    noisy = getattr(plant, "noise", problem.model.noise) or "measurement_noise" in options
+    default = max(math.ceil(_NOISY_RUNS / len(starts)), 10) if noisy else 1
+    return Course(problem, starts, whole("repeats", repeats or default), options, False)
+
+
+def _finished(course: Course, answers: list[Any], needs_reference: bool) -> Course:
+    """The course with one tolerance for all, the loosest that any policy asks for."""
+    options, problem = dict(course.options), course.problem
+    asked = [getattr(policy_of(answer), "tolerance", None) for answer in answers]
+    if options.get("tolerance") is None and (asked := [t for t in asked if t is not None]):
+        options["tolerance"] = np.max(np.broadcast_arrays(*asked), axis=0)
+    nominal = all(options.get(k) is None for k in ("plant", "disturbance", "measurement_noise"))
+    polish = needs_reference and nominal and problem.features <= Collocation.supports
+    return course.replace(options=options, polish=polish)
+
+
+def _states(process: mdp.MDP, starts: Any, rng: Any) -> tuple[np.ndarray, np.ndarray]:
+    if starts is None:
+        return (states := np.flatnonzero(process.initial)), process.initial[states]
+    if isinstance(starts, Number):
+        states = rng.choice(process.n_states, whole("starts", starts), p=process.initial)
+    elif not np.isin(states := np.ravel(starts), np.arange(process.n_states)).all():
+        raise ModelError(f"`starts` must be a count, or states from 0 to {process.n_states - 1}.")
+    return states.astype(int), np.ones(len(states))
+
+
+def _judged(process: mdp.MDP, options: dict[str, Any]) -> mdp.MDP:
+    plant = options.get("plant", process)
+    if options.keys() - {"plant"} or not isinstance(plant, mdp.MDP):
+        raise ModelError("An MDP is evaluated exactly; its only option is `plant`, another MDP.")
+    return plant
+
+
+def _evaluated(reference: Any, course: Course | Exam) -> np.ndarray:
+    """The user's reference, as a cost at each start."""
+    finite = isinstance(course, Exam)
+    if callable(function := getattr(reference, "value", reference)):
+        named = (lambda x: x) if isinstance(course, Exam) else course.problem.model.states.named
+        reference = [np.squeeze(function(named(start))) for start in course.starts]
+    values = numbers("`reference`", reference)
+    if isinstance(course, Exam) and values.shape == (course.process.n_states,):
+        values = values if callable(function) else values[course.starts]
+    if values.shape != (len(course.starts),):
+        raise ModelError(
+            f"`reference` must give one value for each of the {len(course.starts)} starts, "
+            f"but has shape {values.shape}."
+        )
+    return -values if finite else values
+
+
+def _reference(
+    course: Course | Exam, known: np.ndarray | None, trials: dict[str, list[Trial]]
+) -> tuple[np.ndarray, str, np.ndarray | None]:
+    """The reference at each start, what it is, and the runs behind it if it is a mean."""
+    if known is not None:
+        return known, "the optimal value that was given", None
+    if isinstance(course, Exam):
+        exact = solve(course.process, mdp.default_planner(course.process))
+        return -exact.values[course.starts], f"the optimal value, to {exact.error:.0e}", None
+    every = [trial for group in trials.values() for trial in group]
+    if not every:
+        return np.full(len(course.starts), np.nan), "none, since no method gave an answer", None
+    if course.polish:
+        polished = np.min([t.polished for t in every if t.polished is not None] or np.inf, axis=0)
+        looped = np.min([trial.costs.mean(axis=1) for trial in every], axis=0)
+        # A loop that stops within a tolerance, or early, may undercut the optimum.
+        problem, bare = course.problem, ~np.isfinite(polished) & np.isfinite(looped)
+        lenient = problem.target or problem.final or problem.constraints or problem.boundary
+        lenient = lenient or np.isfinite(problem.model.states.hi - problem.model.states.lo).any()
+        attained = [t.costs[:, 0] for t in every if not (lenient or t.cut_short)]
+        values = np.where(bare, looped, np.min([polished + 0 * bare, *attained], axis=0))
+        kind = "the least cost that collocation reached from any policy's path, an upper bound"
+        if bare.any():
+            kind += f" (from {bare.sum()} starts it failed, and the best closed loop stands in)"
+        return values, kind, None
+    costs = {name: np.mean([t.costs for t in group], axis=0) for name, group in trials.items()}
+    failed = {name: np.isinf(c) for name, c in costs.items()}
+    best = min(costs, key=lambda name: (failed[name].sum(), costs[name][~failed[name]].sum()))
+    kind = f"the closed-loop cost of {best}, the best on average; the optimum may be lower"
+    return costs[best].mean(axis=1), kind, costs[best]

@@ -1,0 +1,69 @@
+"""A statement as lines of text."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from octl.core.printing import printed
+from octl.core.problem import Problem
+from octl.core.space import labels_of
+from octl.core.tracing import Traced
+from octl.core.variables import Free
+
+_MOST_LINES = 40
+
+
+def describe(statement: Any) -> dict[str, list[str]]:
+    """Headings, each with its lines."""
+    if not isinstance(statement, Problem):
+        return {"MDP": [repr(statement)]}
+    model, labels = statement.model, statement.model.states.labels
+    moves = [f"next {name}" if model.dt else f"d {name} / dt" for name in labels]
+    sections = {"Dynamics": _equations(model.dynamics, moves)}
+    if model.noise:
+        sources = range(model.noise.shape[1])
+        lines = _equations(model.noise, [f"σ[{name}, {k}]" for name in labels for k in sources])
+        sections["Noise"] = [line for line in lines if not line.endswith(" = 0")]
+    sections["Cost"] = _cost(statement)
+    bounds = [
+        f"{lo:g} <= {name} <= {hi:g}".removeprefix("-inf <= ").removesuffix(" <= inf")
+        for space in (model.states, model.controls, model.disturbances)
+        for name, lo, hi in zip(space.labels, space.lo, space.hi, strict=True)
+        if np.isfinite([lo, hi]).any()
+    ]
+    sections["Along the path"] = [*bounds, *getattr(statement.constraints, "labels", ())]
+    sections["At the end"] = [
+        *(f"{name} = {value}" for name, value in statement.final.items()),
+        *(f"stop when {label}" for label in getattr(statement.target, "labels", ())),
+        *getattr(statement.boundary, "labels", ()),
+    ]
+    sections["Integrals"] = [
+        line
+        for function, lo, hi in statement.integrals
+        for line in (f"{lo:g} <= ∫ g dt <= {hi:g}", *_equations(function, ["g"]))
+    ]
+    sections["Parameters"] = [f"{name} = {value}" for name, value in model.params.items()]
+    return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def _cost(problem: Problem) -> list[str]:
+    horizon, rate, dt = problem.horizon, problem.discount_rate, problem.model.dt
+    end = "T" if isinstance(horizon, Free) else "∞" if horizon == math.inf else f"{horizon:g}"
+    fading = f"exp(-{rate:g}·t)·" if rate else ""
+    total = f"Σ {fading}ℓ every {dt:g} s" if dt else f"∫ {fading}ℓ dt"
+    final = [] if problem.terminal_cost.is_zero else _equations(problem.terminal_cost, ["φ"])
+    goal = f"minimise {total} from 0 to {end}" + f", plus {fading}φ at the end" * bool(final)
+    return [goal, *_equations(problem.running_cost, ["ℓ"]), *final]
+
+
+def _equations(function: Traced, names: list[str]) -> list[str]:
+    labels = [
+        label + "(0)" * (argument == "x0")
+        for argument, layout in function.signature.items()
+        for label in labels_of(layout)
+    ]
+    results, named = printed(function.formula.tape, labels)
+    if len(named) > _MOST_LINES:
+        named = [*named[:_MOST_LINES], f"… and {len(named) - _MOST_LINES} more"]
+    return [*(f"{name} = {text}" for name, text in zip(names, results, strict=True)), *named]

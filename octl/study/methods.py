@@ -1,0 +1,96 @@
+"""Which methods can solve a statement, and which are worth comparing on it."""
+
+from typing import Any
+
+import numpy as np
+
+from octl import collocation, feedback, hjb, learn, mdp
+from octl.bridge import Bridge
+from octl.core.errors import Error, listing
+from octl.core.features import Feature
+from octl.core.grid import Grid
+from octl.core.method import Method, features_of
+from octl.core.problem import Problem
+
+# Nodes on each axis, by the number of states, that solve in seconds.
+_NODES = {1: 401, 2: 121, 3: 45, 4: 21}
+Choice = tuple[dict[str, Method], dict[str, str]]
+
+
+def every_method() -> dict[str, type[Method]]:
+    """The public methods, by the name under which users reach them."""
+    found: dict[str, type[Method]] = {}
+    for room, prefix in (
+        (collocation, ""),
+        (hjb, ""),
+        (feedback, ""),
+        (mdp, ""),
+        (learn, "learn."),
+    ):
+        for name in room.__all__:
+            kind = getattr(room, name)
+            if isinstance(kind, type) and issubclass(kind, Method) and kind.supports:
+                found[prefix + name] = kind
+    return found | {"Bridge": Bridge}
+
+
+def able(statement: Any) -> list[str]:
+    """The names of the methods that support every feature of `statement`."""
+    features = features_of(statement)
+    return [name for name, kind in every_method().items() if features <= kind.supports]
+
+
+def default_grid(problem: Problem) -> Grid:
+    """A grid over the states' spans. Raises an Error that says why, if there can be none."""
+    states = problem.model.states
+    if states.size not in _NODES:
+        raise Error(f"a grid over {states.size} states would be too large")
+    if loose := np.array(states.labels)[~np.isfinite(states.span.hi - states.span.lo)].tolist():
+        raise Error(f"a grid needs a span for {listing(loose)}; give one, or pass `grid`")
+    return Grid(states, 2).resized(_NODES[states.size] - states.periodic)
+
+
+def choose(statement: Any, grid: Grid | None) -> Choice:
+    """A sensible set of methods by name, and for those left out, the reason."""
+    chosen, left_out = (
+        _for_problem(statement, grid) if isinstance(statement, Problem) else _for_mdp(statement)
+    )
+    for name, method in list(chosen.items()):
+        try:
+            method.check(statement)
+        except Error as error:
+            left_out[name] = str(error)
+            del chosen[name]
+    return chosen, left_out
+
+
+def _for_problem(problem: Problem, grid: Grid | None) -> Choice:
+    chosen: dict[str, Method] = {}
+    left_out = {}
+    try:
+        grid = grid or default_grid(problem)
+    except Error as error:
+        left_out = dict.fromkeys(("HJB", "value iteration", "model-based RL"), str(error))
+    else:
+        chosen["HJB"] = hjb.HJB(grid)
+        chosen["value iteration"] = Bridge(grid, mdp.ValueIteration())
+        chosen["model-based RL"] = learn.ModelBased(grid, steps=1000)
+    chosen["collocation"] = collocation.Collocation()
+    if Feature.INFINITE_HORIZON in problem.features:
+        chosen["LQR"] = feedback.LQR()
+    else:
+        left_out["LQR"] = "it suits holding an equilibrium for an infinite horizon"
+    left_out["ILQR and MPC"] = "they need a time step of your choosing"
+    return chosen, left_out
+
+
+def _for_mdp(process: mdp.MDP) -> Choice:
+    steps = min(max(100_000, 500 * process.n_states * process.n_actions), 10_000_000)
+    chosen: dict[str, Method] = {
+        "value iteration": mdp.ValueIteration(),
+        "policy iteration": mdp.PolicyIteration(),
+        "Q-learning": learn.QLearning(steps=steps),
+    }
+    if process.n_states > 500:
+        return chosen, {"posterior sampling": "its model of more than 500 states would be slow"}
+    return chosen | {"posterior sampling": learn.PosteriorSampling(steps=steps // 5)}, {}

@@ -1,0 +1,67 @@
+"""The states from which methods are compared."""
+
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import numbers, require_memory, whole
+from octl.core.errors import ModelError
+from octl.core.grid import Grid
+from octl.core.problem import Problem
+from octl.core.space import Box
+
+
+def starts_for(
+    problem: Problem, starts: Any, grids: Sequence[Grid], rng: np.random.Generator
+) -> np.ndarray:
+    """`starts` as (count, states). A count is drawn, after the problem's own start if it has one.
+
+    Draws are uniform over the ranges in `initial`, if there are any. Otherwise they cover whole
+    turns of angles and the middle half of the other spans, from which paths have room to stay on
+    a grid. None breaks a constraint or lies in the target.
+    """
+    states = problem.model.states
+    if not isinstance(starts, Number):
+        rows = [states.array(s, "starts") for s in starts] if isinstance(starts, list) else starts
+        given = numbers("`starts`", states.array(rows, "starts"), finite=True)
+        if not given.size:
+            raise ModelError("`starts` is empty.")
+        return given.reshape(-1, states.size)
+    count, (lo, hi) = whole("starts", starts), problem.initial_box
+    require_memory(1e3 * count * states.size, f"{count} starts", "Use fewer.")
+    own = [lo] if (lo == hi).all() else []
+    drawn = rng.uniform(*_region(problem, grids), (50 * count, states.size))
+    found = np.vstack([*own, drawn[_open(problem, drawn)]])
+    if len(found) < count:
+        raise ModelError(
+            "Few random states meet the constraints outside the target. Pass `starts` as an array."
+        )
+    return found[:count]
+
+
+def _region(problem: Problem, grids: Sequence[Grid]) -> Box:
+    states, (low, high) = problem.model.states, problem.initial_box
+    lo, hi = states.span
+    for grid in grids:
+        lo, hi = np.maximum(lo, grid.lo), np.minimum(hi, grid.hi)
+    ranged, known = np.isfinite([low, high]).all(axis=0), np.isfinite([lo, hi]).all(axis=0)
+    # With no span, a state strays from its start by up to half of its size.
+    centre = np.where(ranged, low, np.clip(0, np.maximum(lo, low), np.minimum(hi, high)))
+    size = np.maximum(np.abs(centre), 1)
+    lo, hi = np.where(known, lo, centre - size), np.where(known, hi, centre + size)
+    inset = (hi - lo) / 4 * ~states.periodic
+    stated = ranged & (low < high)[ranged].any()
+    return Box(np.where(stated, low, lo + inset), np.where(stated, high, hi - inset))
+
+
+def _open(problem: Problem, x: np.ndarray) -> np.ndarray:
+    model = problem.model
+    good = ((model.states.lo <= x) & (x <= model.states.hi)).all(axis=1)
+    if constraints := problem.constraints:
+        values = constraints.clauses(0, x, np.zeros(model.controls.size), model.p, model.calm)
+        good &= (values[:, ~constraints.clauses.reads["u"].any(axis=1)] >= 0).all(axis=1)
+    if problem.target:
+        good &= problem.target.margin(0, x, model.p)[:, 0] < 0
+    return good

@@ -1,0 +1,143 @@
+"""Putting one method's answer to the test."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from octl import mdp
+from octl.collocation import Collocation
+from octl.core.errors import Error, SolveError
+from octl.core.frozen import Frozen
+from octl.core.method import Method, solve
+from octl.core.policy import Value
+from octl.core.problem import Problem
+from octl.core.run import Run
+from octl.core.simulate import simulate
+from octl.study.bellman import bellman_error
+
+_PATHS_KEPT = 6
+
+
+class Trial(Frozen):
+    """What one answer does from each start. Costs are minimised, so an MDP's are minus returns.
+
+    `costs` is (starts, repeats), infinite where a run failed. `values` is the answer's own
+    estimate at each start, and `polished` the cost that collocation reaches from its path.
+    `curve` has `costs` for each of a learner's checkpoints, which came after `curve_samples`.
+    """
+
+    costs: np.ndarray
+    solution: Any = None
+    values: np.ndarray | None = None
+    polished: np.ndarray | None = None
+    bellman_error: float = np.nan
+    cut_short: bool = False
+    paths: tuple[Run, ...] = ()
+    curve: np.ndarray | None = None
+    curve_samples: tuple[int, ...] = ()
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+class Course(Frozen):
+    """The same `starts` and `options` of `simulate`, random numbers included, for every policy."""
+
+    problem: Problem
+    starts: np.ndarray
+    repeats: int
+    options: dict[str, Any]
+    polish: bool
+
+    def trial(self, answer: Any) -> Trial:
+        """Judge a solution or a bare policy; or a method that plans from each start in turn."""
+        if isinstance(answer, Method):
+            return self._plan_each(answer)
+        policy, value = policy_of(answer), getattr(answer, "value", None)
+        runs = self._runs(policy, self.starts, paths=self.repeats == 1)
+        shown = runs if self.repeats == 1 else self._runs(policy, self.starts[:_PATHS_KEPT], 1)
+        trial = Trial(
+            runs.cost.reshape(len(self.starts), -1),
+            polished=np.array([self._polished(run) for run in runs]) if self.polish else None,
+            cut_short=bool(runs.cut_short.any()),
+            paths=tuple(shown[:_PATHS_KEPT]),
+        )
+        if isinstance(value, Value):
+            inside = value.domain.contains(self.starts) if value.domain else slice(None)
+            values = np.full(len(self.starts), np.nan)
+            values[inside] = value(self.starts[inside])
+            residual = bellman_error(self.problem, value, policy, self.starts[inside])
+            trial = trial.replace(values=values, bellman_error=residual)
+        return _with_answer(trial, answer, lambda c: self._runs(c.policy, self.starts).cost)
+
+    def _runs(self, policy: Any, starts: np.ndarray, repeats: int = 0, paths: bool = False) -> Any:
+        initial = np.repeat(starts, repeats or self.repeats, axis=0)
+        options = self.options | {"initial": initial, "paths": paths or repeats == 1}
+        return simulate(self.problem, policy, **options)
+
+    def _polished(self, run: Run) -> float:
+        if len(run.t) > 1:
+            with suppress(Error):
+                return solve(self.problem.replace(initial=run.x[0]), Collocation(guess=run)).cost
+        return np.inf
+
+    def _plan_each(self, method: Method) -> Trial:
+        costs = np.full((len(self.starts), self.repeats), np.inf)
+        values, plans, paths, errors = np.full(len(self.starts), np.inf), [], [], []
+        for i, start in enumerate(self.starts):
+            try:
+                plans.append(plan := solve(self.problem.replace(initial=start), method))
+            except SolveError as error:
+                errors.append(error)
+                continue
+            runs = self._runs(plan.policy, start[None], paths=i < _PATHS_KEPT)
+            costs[i], values[i] = runs.cost, plan.cost
+            paths += [runs[0]] if i < _PATHS_KEPT else []
+        if not plans:
+            raise errors[0]
+        return Trial(
+            costs,
+            plans[0],
+            values,
+            polished=values if isinstance(method, Collocation) else None,
+            paths=tuple(paths),
+            seconds=sum(plan.seconds for plan in plans),
+            compile_seconds=sum(plan.compile_seconds for plan in plans),
+        )
+
+
+class Exam(Frozen):
+    """Exact evaluation on a finite MDP, from the states numbered in `starts`."""
+
+    process: mdp.MDP
+    starts: np.ndarray
+
+    def trial(self, answer: Any) -> Trial:
+        trial, values = Trial(self._costs(answer)[:, None]), getattr(answer, "values", None)
+        if values is not None:
+            residual = np.nan
+            if self.process.horizon is None:
+                with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                    residual = np.nanmean(np.abs(mdp.backup(self.process, values) - values))
+            trial = trial.replace(values=-values[self.starts], bellman_error=float(residual))
+        return _with_answer(trial, answer, self._costs)
+
+    def _costs(self, answer: Any) -> np.ndarray:
+        return -mdp.evaluate(self.process, policy_of(answer))[self.starts]
+
+
+def policy_of(answer: Any) -> Any:
+    return getattr(answer, "policy", answer)
+
+
+def _with_answer(trial: Trial, answer: Any, costs: Callable[[Any], np.ndarray]) -> Trial:
+    if not hasattr(answer, "seconds"):
+        return trial.replace(seconds=np.nan, compile_seconds=np.nan)
+    times = {"seconds": answer.seconds, "compile_seconds": answer.compile_seconds}
+    if checkpoints := getattr(getattr(answer, "history", None), "checkpoints", ()):
+        # The last checkpoint is the answer itself.
+        curve = [*(costs(c).reshape(trial.costs.shape) for c in checkpoints[:-1]), trial.costs]
+        times |= {"curve": np.array(curve), "curve_samples": tuple(c.samples for c in checkpoints)}
+    return trial.replace(solution=answer, **times)
