@@ -15,13 +15,14 @@ class Checkpoint(Frozen):
     """The answer that a learner would have given after `samples` transitions.
 
     `policy` is called like the solution's. Over finite states, `values` and `actions` are shaped
-    like the solution's too; otherwise they are None.
+    like the solution's too, and so is `visits` up to 100,000 entries; otherwise they are None.
     """
 
     samples: int
     policy: Any = field(repr=False)
     values: np.ndarray | None = field(default=None, repr=False)
     actions: np.ndarray | None = field(default=None, repr=False)
+    visits: np.ndarray | None = field(default=None, repr=False)
 
 
 class History(Frozen):

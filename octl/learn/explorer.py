@@ -1,0 +1,103 @@
+"""Settings shared by the learners that keep no model of continuous dynamics."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import numbers, positive, whole
+from octl.core.errors import ModelError
+from octl.core.features import Feature
+from octl.core.grid import Grid
+from octl.learn.learner import Learner
+from octl.learn.source import Source
+
+SAMPLED = frozenset(
+    Feature[name]
+    for name in """PROBLEM ENVIRONMENT FINITE_HORIZON INFINITE_HORIZON FREE_HORIZON DISCRETE_TIME
+    NOISE CONTROL_BOUNDS STATE_BOUNDS STATE_CONSTRAINTS FINAL_ARRIVAL TARGET""".split()
+)
+
+
+class Explorer(Learner):
+    """A learner that acts, and is told only the spaces and the discount.
+
+    | Setting | Is |
+    |---|---|
+    | `discount` | γ for each step of an environment or a log, by default 0.99; a statement has its own |
+    | `actions` | for continuous controls: the levels of each, or an array (count, controls) |
+    | `grid` | the box of states in which episodes start and stay, by default the states' spans |
+    | `dt` | how long a `Problem` holds each control, by default as the bridge chooses |
+    | `angles` | the (cosine, sine) pairs among an environment's observations |
+    | `safety` | a solved `Reachability` or its `SafetyFilter`, which every control passes through |
+    """
+
+    _: KW_ONLY
+    discount: float | None = None
+    actions: Any = None
+    grid: Grid | None = None
+    dt: float | None = None
+    angles: Any = ()
+    safety: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.discount is not None:
+            self._set(discount=fraction("discount", self.discount, zero=True))
+        if self.dt is not None:
+            self._set(dt=positive("dt", self.dt))
+        if not isinstance(self.grid, Grid | None):
+            raise ModelError(f"`grid` must be an octl.Grid, not {self.grid!r}.")
+        if np.iterable(self.actions):
+            self._set(actions=numbers("`actions`", self.actions, finite=True))
+        elif self.actions is not None:
+            self._set(actions=whole("actions", self.actions, 2))
+
+    def source(self, statement: Any, rng: np.random.Generator) -> Source:
+        return Source(
+            statement, rng, dt=self.dt, angles=self.angles, grid=self.grid, safety=self.safety
+        )
+
+    def discount_given(self, stated: float | None) -> float:
+        """The discount to learn with, given the statement's own, if it has one."""
+        if stated is None:
+            return 0.99 if self.discount is None else self.discount
+        if self.discount is not None and not math.isclose(self.discount, stated):
+            raise ModelError(
+                f"The statement discounts each step by {stated:.6g}, but the learner was given "
+                f"discount={self.discount:g}. Change the statement's, and leave the learner's out."
+            )
+        return stated
+
+    def choices(self, source: Any) -> np.ndarray:
+        """The controls to choose among, (count, controls)."""
+        controls, given = source.controls, self.actions
+        if np.iterable(given):
+            choices = controls.array(
+                given[:, None] if given.ndim == 1 == controls.size else given, "actions"
+            )
+            if choices.ndim != 2 or not len(choices) or (controls.clip(choices) != choices).any():
+                raise ModelError(f"`actions` must list controls within {controls!r}: {given!r}.")
+            return choices
+        if source.choices is not None:
+            return source.choices.astype(float)
+        count = given or (5 if controls.size == 1 else 3)
+        ranges = zip(*controls.span, controls.periodic, strict=True)
+        levels = [np.linspace(lo, hi, count, endpoint=not wraps) for lo, hi, wraps in ranges]
+        return np.stack(np.meshgrid(*levels, indexing="ij"), axis=-1).reshape(-1, controls.size)
+
+
+def fraction(name: str, value: Any, *, zero: bool = False) -> float:
+    """`value` as a float in (0, 1], or with `zero`, in [0, 1]."""
+    if (number := positive(name, value, zero=zero)) > 1:
+        raise ModelError(f"`{name}` must be at most 1, but is {value!r}.")
+    return number
+
+
+def schedule(epsilon: Any) -> tuple[float, float]:
+    """ε at the first step and at the last, from one number or from a pair."""
+    ends = list(epsilon) if np.iterable(epsilon) else [epsilon] * 2
+    if len(ends) != 2:
+        raise ModelError(f"`epsilon` must be a number or a pair (first, last), not {epsilon!r}.")
+    return fraction("epsilon", ends[0], zero=True), fraction("epsilon", ends[1], zero=True)

@@ -1,0 +1,55 @@
+"""Transitions that were recorded earlier."""
+
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import numbers
+from octl.core.errors import ModelError
+from octl.core.features import Feature
+from octl.core.frozen import Frozen
+
+
+class Log(Frozen):
+    """Transition i took `actions[i]` in `states[i]`, earned `rewards[i]` and led to `next_states[i]`.
+
+    Solve it as you would an environment: `octl.solve(log, QLearning(discount=0.95))`. States and
+    actions are whole numbers from 0 for tabular learners, and rows of numbers for the others.
+    `terminated` marks the transitions after which nothing more is earned; a time limit is not one.
+    """
+
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_states: np.ndarray
+    terminated: Any = False
+
+    def __post_init__(self) -> None:
+        names = "states", "actions", "rewards", "next_states", "terminated"
+        arrays = {k: numbers(f"The log's `{k}`", getattr(self, k), finite=True) for k in names}
+        count = arrays["rewards"].size
+        if not arrays["terminated"].ndim:
+            arrays["terminated"] = np.full(count, arrays["terminated"])
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if (
+            not count
+            or any(shape[:1] != (count,) or len(shape) > 2 for shape in shapes.values())
+            or arrays["terminated"].size != count
+            or shapes["states"] != shapes["next_states"]
+        ):
+            raise ModelError(
+                f"A log needs one row for each transition, but its shapes are {shapes}. From one "
+                "path x, use states=x[:-1] and next_states=x[1:]."
+            )
+        rewards, terminated = (arrays[name].ravel() for name in ("rewards", "terminated"))
+        self._set(**arrays | {"rewards": rewards, "terminated": terminated != 0})
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"Log({len(self):,} transitions)"
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return frozenset({Feature.LOG})

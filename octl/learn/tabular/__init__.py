@@ -1,0 +1,1 @@
+"""Learners that keep one estimate for each state and action."""

@@ -1,0 +1,167 @@
+"""Black boxes whose states and actions are numbered from 0."""
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import whole
+from octl.core.errors import ModelError, UnsupportedError
+from octl.core.frozen import Frozen
+from octl.core.grid import Grid
+from octl.core.policy import Policy, Value
+from octl.learn.source import Source
+from octl.native import Formula, Table, keeping_tables
+
+# The next state, the reward, and whether it terminated, was truncated, and was a violation.
+Step = tuple[int, float, bool, bool, bool]
+
+
+class DiscreteCells:
+    """An environment whose observations are `Discrete`, `MultiDiscrete` or a tuple of `Discrete`."""
+
+    horizon = discount = None
+
+    def __init__(self, env: Any, rng: np.random.Generator) -> None:
+        from gymnasium.spaces import Discrete, MultiDiscrete, Tuple
+
+        seen, acts = (getattr(env, f"{kind}_space", None) for kind in ("observation", "action"))
+        parts = (
+            [seen[i] for i in range(len(seen))]
+            if isinstance(seen, Tuple | MultiDiscrete)
+            else [seen]
+        )
+        if not all(isinstance(space, Discrete) for space in (*parts, acts)):
+            raise UnsupportedError(
+                f"A tabular learner needs discrete spaces, but `observation_space` is {seen} and "
+                f"`action_space` is {acts}. For a Box of observations, pass grid=octl.Grid(...)."
+            )
+        self._starts, self._sizes = zip(*((int(p.start), int(p.n)) for p in parts), strict=True)
+        self._env, self._first, self._single = env, int(acts.start), isinstance(seen, Discrete)
+        self._seed: int | None = int(rng.integers(2**31))
+        self.shape = math.prod(self._sizes), int(acts.n)
+        self.episode = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+
+    def reset(self) -> int:
+        outcome, self._seed = self._env.reset(seed=self._seed), None
+        return self._number(outcome, "reset", 2)
+
+    def step(self, action: int) -> Step:
+        state = self._number(outcome := self._env.step(self._first + action), "step", 5)
+        _, reward, terminated, truncated, info = outcome
+        if not math.isfinite(reward):
+            raise ModelError(f"The reward was {reward} on the way to state {outcome[0]!r}.")
+        return state, float(reward), bool(terminated), bool(truncated), bool(info.get("violated"))
+
+    def policy(self, actions: np.ndarray) -> "Lookup":
+        return self.value(self._first + actions)
+
+    def value(self, values: np.ndarray) -> "Lookup":
+        return Lookup(values.reshape(-1, *self._sizes), self._starts, self._single)
+
+    def _number(self, outcome: Any, call: str, length: int) -> int:
+        if not isinstance(outcome, tuple) or len(outcome) != length:
+            raise ModelError(
+                f"The environment's `{call}` must return {length} values, as Gymnasium's does, "
+                f"but returned {outcome!r}."
+            )
+        number, parts = 0, outcome[:1] if self._single else outcome[0]
+        for part, start, size in zip(parts, self._starts, self._sizes, strict=True):
+            if not start <= part < start + size or part % 1:
+                raise ModelError(f"The observation {outcome[0]!r} is outside `observation_space`.")
+            number = number * size + int(part) - start
+        return number
+
+
+class Lookup(Frozen):
+    """An action or a value for each state, or a batch, at step t: `table` is (steps, *sizes).
+
+    A state is one number if `single`, else several. They count from `starts`. A state that is
+    no number is found among the `labels`.
+    """
+
+    table: np.ndarray
+    starts: tuple[int, ...] = (0,)
+    single: bool = True
+    labels: Any = None
+
+    def __call__(self, x: Any, t: Any = 0) -> Any:
+        if self.labels and isinstance(x, tuple | str) and x in self._numbers:
+            x = self._numbers[x]
+        steps, *sizes = self.table.shape
+        if (step := whole("t", t, 0) if steps > 1 else 0) >= steps:
+            raise ModelError(f"The step `t` must be below {steps}, but is {t}.")
+        parts = np.asarray(x)[..., None] if self.single else np.asarray(x)
+        fits = parts.dtype.kind in "iub" and parts.shape[-1:] == (len(sizes),)
+        if not fits or ((parts := parts - self.starts) < 0).any() or (parts >= sizes).any():
+            ranges = " and ".join(
+                f"{k} to {k + n - 1}" for k, n in zip(self.starts, sizes, strict=True)
+            )
+            raise ModelError(f"States are the whole numbers {ranges}, not {x!r}.")
+        found = self.table[step, *np.moveaxis(parts, -1, 0)]
+        return found if found.ndim else found.item()
+
+    def __repr__(self) -> str:
+        return f"Lookup({self.table[0].size:,} states)"
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {label: i for i, label in enumerate(self.labels)}
+
+
+class Numbers(NamedTuple):
+    """The states of an MDP or a log, which need no translating."""
+
+    labels: Any = None
+
+    def policy(self, table: np.ndarray) -> Lookup:
+        return Lookup(table, labels=self.labels)
+
+    value = policy
+
+
+class GridCells:
+    """Continuous states, each counted as its nearest node. The motion itself is not rounded."""
+
+    def __init__(self, source: Source, grid: Grid, choices: np.ndarray) -> None:
+        self._source, self._grid, self._choices = source, grid, choices
+        self.shape, self.discount = (grid.size, len(choices)), source.discount
+        self.episode = source.episode
+        self.horizon = round(source.horizon / source.dt) if source.horizon < math.inf else None
+        x, index = ca.SX.sym("x", grid.ndim), 0
+        for n, (below, above, fraction) in zip(grid.shape, grid.cell(x), strict=True):
+            index = index * n + ca.if_else(fraction < 0.5, below, above)
+        self._node = Formula([x], [index])
+
+    def reset(self) -> int:
+        return int(self._node.point(self._source.reset().tolist())[0])
+
+    def step(self, action: int) -> Step:
+        *_, reward, x, ended, cut, violated = self._source.step(self._choices[action])
+        return int(self._node.point(x.tolist())[0]), reward, ended, cut, violated
+
+    def policy(self, actions: np.ndarray) -> Any:
+        source, grid, table = self._source, self._grid, Table(actions.ravel())
+        formula = self._formula(
+            len(actions), lambda row, x: Table(self._choices)[table[row + self._node(x)]]
+        )
+        return source.outward(
+            Policy(source, formula, period=source.dt, domain=grid, tolerance=grid.spacing)
+        )
+
+    def value(self, values: np.ndarray) -> Value:
+        table = Table(-values.ravel())
+        return Value(
+            self._grid.states,
+            self._formula(len(values), lambda row, x: table[row + self._node(x)]),
+            self._grid,
+        )
+
+    def _formula(self, stages: int, law: Any) -> Formula:
+        """`law(first row of the stage, x)` as a formula of (t, x)."""
+        t, x = ca.SX.sym("t"), ca.SX.sym("x", self._grid.ndim)
+        stage = ca.fmin(ca.floor(t / self._source.dt + 1e-6), stages - 1)
+        with keeping_tables():
+            return Formula([t, x], [law(ca.fmax(stage, 0) * self._grid.size, x)])

@@ -1,0 +1,223 @@
+"""What feeds a tabular agent: an MDP, an environment, a problem on a grid, or a log."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import require_memory
+from octl.core.errors import ModelError, SolveError, UnsupportedError
+from octl.learn.history import Checkpoint, History
+from octl.learn.log import Log
+from octl.learn.tabular.loops import Chain, Walker, replay, walk
+from octl.learn.tabular.updates import respond_once
+from octl.mdp import MDP
+
+_BLOCK = 2**15
+_MOST_RECORDS = 200_000
+
+
+class Feed:
+    """All that a learner is told: the sizes, `allowed` (stages, states, actions), the discount
+    and the horizon. An episode is cut short after `episode_steps`.
+    """
+
+    def __init__(
+        self, allowed: np.ndarray, discount: float, horizon: int | None, episode_steps: int | None
+    ) -> None:
+        self.allowed, self.discount, self.horizon = allowed, discount, horizon
+        _, self.states, self.actions = allowed.shape
+        if horizon and episode_steps not in (None, horizon):
+            raise ModelError(f"An episode lasts the horizon, {horizon}. Leave out `episode_steps`.")
+        lifetime = 1 / (1 - discount) if discount < 1 else math.inf
+        usual = max(round(3 * lifetime), 100) if discount < 1 else 1000 + 10 * self.states
+        self.episode_steps = horizon or episode_steps or usual
+        self.span = float(min(lifetime, self.episode_steps))
+        self.stride = self.states if horizon else 0
+        self.samples = self.violations = 0
+        # Columns: samples, return, violations, episodes.
+        self._records, self._kept, self._episodes = [np.empty((0, 4))], 0, 0
+
+    def table(self, initial: float) -> np.ndarray:
+        """A new table of estimates, (rows, actions)."""
+        shape = (self.horizon or 0) + 1, self.states, self.actions
+        require_memory(40 * math.prod(shape), f"Tables of shape {shape}", "Use fewer states.")
+        q = np.zeros(shape)
+        q[: self.horizon] = np.where(self.allowed, initial, -np.inf)
+        return q.reshape(-1, self.actions)
+
+    def run(self, agent: Any, q: np.ndarray, stop: int, pause: int, epsilon: Any) -> bool:
+        """Feed `agent` as `walk` does, perhaps stopping early. Say if an episode has just ended."""
+        raise NotImplementedError
+
+    def history(self, checkpoints: list[Checkpoint]) -> History:
+        records = np.vstack(self._records)
+        if self.samples > records[:, 0].max(initial=0):
+            records = np.vstack([records, [self.samples, np.nan, self.violations, self._episodes]])
+        samples, returns, violations, episodes = records.T
+        return History(samples, returns, violations, tuple(checkpoints), episodes)
+
+    def _record(self, episodes: np.ndarray) -> None:
+        counts = self._episodes + np.arange(1, len(episodes) + 1)
+        self._records.append(np.column_stack([episodes, counts]))
+        self._kept, self._episodes = self._kept + len(episodes), self._episodes + len(episodes)
+        if self._kept > _MOST_RECORDS:
+            records = np.vstack(self._records)
+            bins = (records[:, 3] - 1) // (4 * self._episodes // _MOST_RECORDS)
+            last = np.flatnonzero(np.diff(bins, append=np.inf))
+            totals = records[:, 1] * np.diff(records[:, 3], prepend=0)
+            merged = records[last]
+            merged[:, 1] = np.add.reduceat(totals, np.r_[0, last[:-1] + 1]) / np.diff(
+                merged[:, 3], prepend=0
+            )
+            self._records, self._kept = [merged], len(merged)
+
+
+class MDPFeed(Feed):
+    """Samples in compiled code. Entering a state marked in `unsafe` is a violation."""
+
+    def __init__(
+        self, mdp: MDP, rng: np.random.Generator, episode_steps: int | None, safe: Any, unsafe: Any
+    ) -> None:
+        stages = mdp.stages or (mdp,)
+        allowed = np.stack([s.allowed & ~s.terminal[:, None] for s in stages])
+        if mdp.discount == 1 and not mdp.horizon and not (mdp.terminal.any() or np.any(mdp.ends)):
+            raise UnsupportedError(
+                "With discount 1, no horizon and no terminal state, returns have no end. Give the "
+                "MDP a discount below 1 to learn on it."
+            )
+        super().__init__(allowed & safe, mdp.discount, mdp.horizon, episode_steps)
+        starts = np.flatnonzero((mdp.initial > 0) & self.allowed[0].any(axis=1))
+        if not starts.size:
+            raise ModelError(
+                "No initial state has an action to take, so there is nothing to learn."
+            )
+        size = sum(stage.transitions.nnz for stage in stages)
+        require_memory(48 * size, f"Sampling from {size:,} transitions", "Use a smaller MDP.")
+        tables = [self._entries(stage, t, stages, unsafe) for t, stage in enumerate(stages)]
+        lengths, chances, outcomes, rewards = map(np.concatenate, zip(*tables, strict=True))
+        self._chain = Chain(
+            np.r_[0, lengths.cumsum(dtype=np.int64)],
+            np.r_[0, chances.cumsum()],
+            outcomes,
+            rewards,
+            starts,
+            np.r_[0, mdp.initial[starts].cumsum()],
+            np.array(mdp.final_values if mdp.horizon else [], float),
+            self.states if mdp.stages else 0,
+            self.stride,
+            self.episode_steps,
+        )
+        self._rng, self._walker, self._idle = rng, Walker(), 0
+        self._noise, self._buffer = np.empty((0, 2)), np.empty((_BLOCK, 3))
+
+    def run(self, agent: Any, q: np.ndarray, stop: int, pause: int, epsilon: Any) -> bool:
+        if not len(self._noise):
+            self._noise = self._rng.random((min(_BLOCK, self.samples + 1024), 2))
+        self._walker, used, episodes = walk(
+            agent, q, self._chain, self._walker, stop, pause, epsilon, self._noise, self._buffer
+        )
+        self._idle = self._idle + used if self._walker.samples == self.samples else 0
+        if self._idle > 4 * _BLOCK:
+            raise SolveError("From every initial state, every action risks a value of −inf.")
+        self._noise = self._noise[used:]
+        self.samples, self.violations = self._walker.samples, self._walker.violations
+        if episodes:
+            self._record(self._buffer[:episodes])
+        return self._walker.action < 0
+
+    def _entries(self, mdp: MDP, t: int, stages: Any, unsafe: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Row lengths, then each entry's chance, outcome and reward, with any payoff included."""
+        ahead = min(t + 1, len(stages) - 1)
+        matrix, terminal = mdp.transitions, stages[ahead].terminal
+        lengths, reached = np.diff(matrix.indptr), matrix.indices
+        stuck = ~self.allowed[ahead].any(axis=1) & ~terminal & (self.horizon is None)
+        payoffs = np.where(terminal, stages[ahead].payoffs, np.where(stuck, -np.inf, 0))
+        ends = np.zeros(len(reached), bool) if mdp.ends is None else mdp.ends
+        rewards = (
+            mdp.rewards.repeat(lengths)
+            if mdp.transition_rewards is None
+            else mdp.transition_rewards
+        )
+        rewards = rewards + (mdp.discount and mdp.discount * np.where(ends, 0, payoffs[reached]))
+        outcomes = (
+            4 * reached.astype(np.int64)
+            + 2 * unsafe[reached]
+            + (ends | (terminal | stuck)[reached])
+        )
+        return lengths, np.where(self.allowed[t].repeat(lengths), matrix.data, 0), outcomes, rewards
+
+
+class CellFeed(Feed):
+    """Steps through `cells`, which numbers the states and actions of a black box."""
+
+    def __init__(
+        self, cells: Any, rng: np.random.Generator, safe: Any, unsafe: Any, *settings: Any
+    ) -> None:
+        super().__init__(np.ones((1, *cells.shape), bool) & safe, *settings)
+        self._cells, self._unsafe, self._noise = cells, unsafe, _uniforms(rng)
+        self._row, self._action, self._age, self._earned = -1, -1, 0, 0.0
+
+    def run(self, agent: Any, q: np.ndarray, stop: int, pause: int, epsilon: Any) -> bool:
+        episodes = []
+        for _ in range(2000):
+            if self.samples >= stop:
+                break
+            if self._action < 0:
+                self._row, self._age, self._earned = -1, 0, 0.0
+                state, reward, ended, cut = self._cells.reset(), 0.0, False, False
+            else:
+                state, reward, ended, cut, violated = self._cells.step(self._action)
+                self.violations += violated or bool(self._unsafe[state])
+                self.samples, self._age = self.samples + 1, self._age + 1
+                self._earned += reward
+            after = self._age * self.stride + state
+            move = self._row, self._action, reward, after, ended
+            rate = epsilon[0] + epsilon[1] * self.samples
+            self._row, self._action = after, respond_once(agent, move, rate, next(self._noise))
+            if self._action < 0 and not ended:
+                raise ModelError(f"`safety` allows no action in state {state}, which was reached.")
+            if ended or cut or self._age == self.episode_steps:
+                self._action = -1
+                episodes.append((self.samples, self._earned, self.violations))
+                if self.samples >= pause:
+                    break
+        if episodes:
+            self._record(np.array(episodes))
+        return self._action < 0
+
+
+class LogFeed(Feed):
+    """Replays a log, shuffled anew for each pass. Only the actions logged in a state are allowed."""
+
+    def __init__(self, log: Log, rng: np.random.Generator, discount: float) -> None:
+        columns = np.column_stack([log.states, log.actions, log.next_states, log.terminated])
+        if columns.shape[1] != 4 or (columns < 0).any() or (columns % 1).any():
+            raise UnsupportedError(
+                "A tabular learner needs each state and action of the log to be one whole number "
+                "from 0. Number them, or use octl.learn.FittedQ."
+            )
+        self._moves, self._rewards, self._rng = columns.astype(np.int64), log.rewards, rng
+        shape = 1, int(columns[:, [0, 2]].max()) + 1, int(columns[:, 1].max()) + 1
+        require_memory(
+            40 * math.prod(shape), f"Tables of shape {shape[1:]}", "Number states from 0."
+        )
+        seen = np.zeros(shape, bool)
+        seen[0, self._moves[:, 0], self._moves[:, 1]] = True
+        super().__init__(seen | ~seen.any(axis=2, keepdims=True), discount, None, None)
+        self._order = np.empty(0, np.int64)
+
+    def run(self, agent: Any, q: np.ndarray, stop: int, pause: int, epsilon: Any) -> bool:
+        if not len(self._order):
+            passes = np.tile(np.arange(len(self._moves)), (1 + _BLOCK // len(self._moves), 1))
+            self._order = self._rng.permuted(passes, axis=1).ravel()
+        order, self._order = np.split(self._order, [stop - self.samples])
+        replay(agent, self._moves, self._rewards, order)
+        self.samples += len(order)
+        return False
+
+
+def _uniforms(rng: np.random.Generator) -> Iterator[float]:
+    while True:
+        yield from rng.random(1024).tolist()

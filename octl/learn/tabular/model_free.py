@@ -1,0 +1,86 @@
+"""Temporal-difference control."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from octl.core.checks import numbers
+from octl.core.errors import ModelError
+from octl.core.features import Feature
+from octl.learn.explorer import fraction
+from octl.learn.tabular.method import Tabular
+
+if TYPE_CHECKING:
+    from octl.learn.tabular.feeds import Feed
+
+# A trace is dropped once it has faded to this.
+_FAINT = 1e-4
+
+
+class _Incremental(Tabular):
+    supports: ClassVar[frozenset[Feature]] = Tabular.supports | {Feature.TIME_VARYING}
+
+    _: KW_ONLY
+    step_size: float | None = None
+    initial: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_size is not None:
+            self._set(step_size=fraction("step_size", self.step_size))
+        self._set(initial=starting_value(self.initial))
+
+    def _tables(self, feed: "Feed") -> tuple[np.ndarray, np.ndarray, float, float]:
+        q = feed.table(self.initial)
+        return q, np.zeros(q.shape, np.int64), feed.discount, self.step_size or 0.0
+
+
+class QLearning(_Incremental):
+    """Q(s, a) ← Q(s, a) + α (r + γ max Q(s′, ·) − Q(s, a)), from Q = `initial`.
+
+    α is `step_size`. By default it is (L + 1)/(L + n) at the nth visit, where L is the lesser of
+    1/(1 − γ) and an episode's length; this converges, as a constant does not. On a `Log`, `steps`
+    counts updates, in shuffled passes. See `Tabular` for the other settings.
+    """
+
+    supports: ClassVar[frozenset[Feature]] = _Incremental.supports | {Feature.LOG}
+
+    def _agent(self, feed: "Feed") -> Any:
+        from octl.learn.tabular.updates import QAgent
+
+        return QAgent(*self._tables(feed), feed.span)
+
+
+class Sarsa(_Incremental):
+    """Q ← Q + α (r + γ Q(s′, a′) − Q(s, a)) z, with replacing traces z that fade by γλ a step.
+
+    λ is `trace_decay`. It learns the value of its own ε-greedy policy, so by default ε falls to
+    zero. The other settings are those of `QLearning`.
+    """
+
+    _: KW_ONLY
+    trace_decay: float = 0.0
+    epsilon: Any = (0.5, 0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(trace_decay=fraction("trace_decay", self.trace_decay, zero=True))
+
+    def _agent(self, feed: "Feed") -> Any:
+        from octl.learn.tabular.updates import SarsaAgent
+
+        tables, fade = self._tables(feed), feed.discount * self.trace_decay
+        lasts = math.inf if fade == 1 else math.log(_FAINT, fade) if fade else 1
+        ring = 2 ** math.ceil(math.log2(max(min(lasts, feed.episode_steps, self.steps), 1)))
+        memory = (np.zeros(shape, np.int64) for shape in ((ring, 2), tables[0].shape, 2))
+        # Traces carry news 1/(1 − λ) steps at a time, so smaller steps keep up with it.
+        span = max(feed.span * (1 - self.trace_decay), 1.0)
+        return SarsaAgent(*tables, span, fade, *memory)
+
+
+def starting_value(initial: Any) -> float:
+    if (value := numbers("`initial`", initial, finite=True)).ndim:
+        raise ModelError(f"`initial` must be one number, at which every Q starts: {initial!r}.")
+    return float(value)
