@@ -1,7 +1,6 @@
 """Any run as a moving picture."""
 
 import base64
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import field
@@ -12,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from octl.core.checks import positive, require_memory, whole
-from octl.core.errors import ModelError, unknown
+from octl.core.drawing import Sketch, draw_instant
+from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.progress import progress
-from octl.core.space import Layout
 from octl.core.trajectory import Trajectory
 from octl.plot import animation, sketch
 from octl.plot.axes import plain
-from octl.systems.sketch import Sketch
 
 # By default a run plays in real time, unless that would take less or more than these seconds.
 _SHORTEST, _LONGEST = 2, 15
@@ -86,29 +84,6 @@ def animate(
     return result
 
 
-class _Values(np.ndarray):
-    """A vector of numbers whose parts have names, as the symbols in a model's functions do."""
-
-    @classmethod
-    def of(cls, values: np.ndarray, layout: Layout) -> "_Values":
-        named, start = values.copy().view(cls), 0
-        for name, shape in layout.items():
-            part = values[start : (start := start + math.prod(shape))]
-            vars(named)[name] = part.reshape(shape)[()]
-        return named
-
-    def __getattribute__(self, name: str) -> Any:
-        parts = super().__getattribute__("__dict__")
-        if name in parts:
-            return parts[name]
-        if not hasattr(_Values, name) and name != "__dict__":
-            raise AttributeError(unknown(name, "variable", parts))
-        return super().__getattribute__(name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return getattr(self, index) if isinstance(index, str) else np.asarray(self)[index]
-
-
 def _trajectories(run: Any) -> list[Trajectory]:
     run = getattr(run, "trajectory", run)
     if isinstance(run, Trajectory):
@@ -140,19 +115,7 @@ def _scene(run: Trajectory, draw: Callable[..., Any] | None, times: np.ndarray) 
         fitted = draw.on(model)
         parts = [fitted.parts(*row, model.p) for row in zip(x, u, strict=True)]
         return _with_trails(parts, lambda ax: None)
-    if not callable(draw):
-        raise ModelError(f"`draw` must be a function of (ax, x, u, p), not {draw!r}.")
-    layouts, names = model.signature(), list(inspect.signature(draw).parameters)[1:]
-
-    def scene(ax: Any, k: int) -> None:
-        vectors = {"x": x[k], "u": u[k], "p": model.p}
-        values = {name: _Values.of(vector, layouts[name]) for name, vector in vectors.items()}
-        if names and set(names) <= {"t", *values}:
-            draw(ax, **{name: values.get(name, t[k]) for name in names})
-        else:
-            draw(ax, *list(values.values())[: len(names)])
-
-    return scene
+    return lambda ax, k: draw_instant(draw, model, ax, t[k], x[k], u[k])
 
 
 def _with_trails(

@@ -1,49 +1,21 @@
-"""Drawings that are data, so that they pickle and save with their model."""
+"""Drawings traced from lists of parts, and the geometry that the ready ones share."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from octl.core.checks import one_of
+from octl.core.drawing import Sketch
 from octl.core.errors import ModelError
-from octl.core.frozen import Frozen
 from octl.core.model import Model
 from octl.core.symbolic import array
 from octl.core.symbolic_numpy import as_items
-from octl.core.tracing import Traced, trace
+from octl.core.tracing import trace
 from octl.plot import sketch
-from octl.plot.axes import axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # Rows are the page's right and up, for a viewer above and in front of a world whose z is up.
 VIEW = np.array([[0.866, 0.5, 0], [-0.171, 0.296, 0.940]])
-
-
-class Sketch(Frozen):
-    """A model's `draw`, made by `sketched`. Part i is a `kinds[i]` of `counts[i]` of `points`."""
-
-    points: Traced
-    kinds: tuple[str, ...]
-    counts: tuple[int, ...]
-
-    def __call__(self, ax: "Axes | None", x: Any, u: Any, p: Any) -> "Axes":
-        """Draw one instant. `p` is the model's `p` or its `params`."""
-        if isinstance(p, Mapping):
-            p = [value for name in self.points.signature["p"] for value in np.ravel(p[name])]
-        return sketch.parts(axes(ax), self.parts(x, u, p))
-
-    def parts(self, x: Any, u: Any, p: Any) -> list[tuple[str, np.ndarray]]:
-        """(kind, points (count, 2)) for each part."""
-        vectors = (np.asarray(vector, float) for vector in (x, u, p))
-        points = self.points.formula.function(*vectors).full().reshape(-1, 2)
-        return list(zip(self.kinds, np.split(points, np.cumsum(self.counts)[:-1]), strict=True))
-
-    def on(self, model: Model) -> "Sketch":
-        """The same drawing for a model whose variables have been added to or reordered."""
-        return self.replace(points=trace(self.points, "draw", model.signature("x u p")))
 
 
 def sketched(model: Model, parts: Callable[..., Any]) -> Model:

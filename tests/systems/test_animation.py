@@ -52,6 +52,8 @@ def test_a_model_without_a_drawing_gets_a_moving_dot(states):
     [
         lambda ax, x, u, p: ax.plot(x.size * p.T, p["gains"][0, 1], "o"),
         lambda ax, state, control, constants: ax.plot(state[0] * constants.T, 0, "o"),
+        lambda ax, x, marker="o": ax.plot(x["size"], 0, marker),
+        lambda ax, *values: ax.plot(values[0][0] * values[2].T, 0, "o"),
         lambda ax, t: (ax.clear(), ax.scatter(t, 0)),
         lambda ax, x: ax.add_patch(plt.Circle((np.sum(x), 0), 0.05)),
         lambda ax, x: (ax.plot(0, 0, "o"), ax.set_xlim(-0.2 - x.size, 1.2 - x.size)),

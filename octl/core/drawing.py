@@ -1,0 +1,82 @@
+"""A model's `draw`: how one is called, and one that is data, so that it saves with its model."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.errors import ModelError, unknown
+from octl.core.frozen import Frozen
+from octl.core.model import Model
+from octl.core.space import Layout
+from octl.core.tracing import Traced, trace
+from octl.plot import sketch
+from octl.plot.axes import axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Sketch(Frozen):
+    """A model's `draw`, from `sketched`. Part i is a `kinds[i]` of the next `counts[i]` points."""
+
+    points: Traced
+    kinds: tuple[str, ...]
+    counts: tuple[int, ...]
+
+    def __call__(self, ax: "Axes | None", x: Any, u: Any, p: Any) -> "Axes":
+        """Draw one instant. `p` is the model's `p` or its `params`."""
+        if isinstance(p, Mapping):
+            p = [value for name in self.points.signature["p"] for value in np.ravel(p[name])]
+        return sketch.parts(axes(ax), self.parts(x, u, p))
+
+    def parts(self, x: Any, u: Any, p: Any) -> list[tuple[str, np.ndarray]]:
+        """(kind, points (count, 2)) for each part."""
+        vectors = (np.asarray(vector, float) for vector in (x, u, p))
+        points = self.points.formula.function(*vectors).full().reshape(-1, 2)
+        return list(zip(self.kinds, np.split(points, np.cumsum(self.counts)[:-1]), strict=True))
+
+    def on(self, model: Model) -> "Sketch":
+        """The same drawing for a model whose variables have been added to or reordered."""
+        return self.replace(points=trace(self.points, "draw", model.signature("x u p")))
+
+
+def draw_instant(draw: Any, model: Model, ax: "Axes", t: float, x: Any, u: Any) -> None:
+    """Call `draw(ax, ...)` with any of `t, x, u, p` by name, or else with x, u, p in order."""
+    if not callable(draw):
+        raise ModelError(f"`draw` must be a function of (ax, x, u, p), not {draw!r}.")
+    draw = draw.on(model) if isinstance(draw, Sketch) else draw
+    layouts, vectors = model.signature(), {"x": x, "u": u, "p": model.p}
+    values = {k: _Values.of(np.array(v, float, ndmin=1), layouts[k]) for k, v in vectors.items()}
+    parameters = list(inspect.signature(draw).parameters.values())[1:]
+    names = [p.name for p in parameters if p.default is p.empty or p.name in {"t", *values}]
+    if set(names) <= {"t", *values}:
+        draw(ax, **{name: values.get(name, t) for name in names})
+    else:
+        starred = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        draw(ax, *list(values.values())[: None if starred else len(names)])
+
+
+class _Values(np.ndarray):
+    """A vector of numbers whose parts have names, as the symbols in a model's functions do."""
+
+    @classmethod
+    def of(cls, values: np.ndarray, layout: Layout) -> "_Values":
+        named, start = values.copy().view(cls), 0
+        for name, shape in layout.items():
+            part = values[start : (start := start + math.prod(shape))]
+            vars(named)[name] = part.reshape(shape)[()]
+        return named
+
+    def __getattribute__(self, name: str) -> Any:
+        parts = super().__getattribute__("__dict__")
+        if name in parts:
+            return parts[name]
+        if not hasattr(_Values, name) and name != "__dict__":
+            raise AttributeError(unknown(name, "variable", parts))
+        return super().__getattribute__(name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return getattr(self, index) if isinstance(index, str) else np.asarray(self)[index]
