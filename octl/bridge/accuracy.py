@@ -64,7 +64,7 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     try:
         before = gap(coarse, solved(_halved(half.grid)).value(nodes))
         middle = counted & interior(grid, 0.5)
-        ratio = float(np.clip(_mean(before, middle) / (_mean(refining, middle) or 1), 1.3, 2))
+        ratio = float(np.clip(_mean(before, middle) / (_mean(refining, middle) or 1), 1.3, 2.8))
     except (SolveError, ModelError):
         pass
     refining = np.where(np.isnan(refining), _mean(refining, counted), refining)

@@ -57,7 +57,39 @@ def step_for(rules: GridRules, dt: float | None = None) -> float:
 
 
 def _balanced_step(rules: GridRules) -> float:
-    return 2 * rules.crossing_time * _fineness(rules.grid) ** (-2 / 3)
+    """With n cells an axis, interpolation costs about 1/(n² dt), and holding the control dt²."""
+    cells, time = _fineness(rules.grid), _time_scale(rules)
+    step = 1.8 * time * cells ** (-2 / 3)
+    # Holding costs dt, not dt², where the control should jump or react to noise.
+    if rules.target or _is_bang_bang(rules):
+        steered = np.ptp(rules.rates.drift, axis=0).any(axis=0)
+        step = min(step / 2, 1.5 * time / cells if steered.all() else math.inf)
+    return min(step, 6 * time / cells) if rules.reflects else step
+
+
+def _time_scale(rules: GridRules) -> float:
+    """The time to cross the grid, unless something that the control must follow is quicker."""
+    probe, rest = rules.probe, rules.controls.rest
+    # An axis that settles by itself sooner than it is crossed needs no watching.
+    settling = -np.median(np.diagonal(probe.slopes(rest), axis1=1, axis2=2), axis=0)
+    watched = rules.paces[settling < rules.paces].max(initial=0)
+    paces = watched / 3, probe.tempo(rest) / 4, rules.problem.discount_rate / 4, 0.5 / probe.horizon
+    return 1 / max(1 / rules.crossing_time, *paces)
+
+
+def _is_bang_bang(rules: GridRules) -> bool:
+    """Whether some control's cost has next to no curvature, so that it rides its limits."""
+    controls = rules.controls
+    reach = np.diag(controls.hi - controls.lo)[~controls.space.periodic]
+    levels = np.linspace(0, 1, 5)[:, None, None] * reach + np.where(
+        reach, controls.lo, controls.rest
+    )
+    costs = rules.probe.rates(levels).cost.mean(axis=-1)
+    bends = np.abs(np.diff(costs, 2, axis=0))
+    flat = np.median(bends, axis=0) <= 1e-4 * np.ptp(rules.rates.cost) + 1e-12 * np.abs(costs).max(
+        initial=0
+    )
+    return bool((flat & reach.any(axis=1)).any())
 
 
 def _fineness(grid: Grid) -> float:
@@ -69,7 +101,7 @@ def actions_for(rules: GridRules, actions: Any = None, most: float = math.inf) -
     """(count, controls): the user's `actions` checked, or by default no more than `most`."""
     controls, space = rules.controls, rules.model.controls
     if actions is None:
-        per_root = np.where(space.periodic, 1.2, 0.3 + 0.15 * controls.stretch)
+        per_root = np.where(space.periodic, 1.2, np.maximum(0.16 * controls.stretch, 0.3))
         counts = per_root * _fineness(rules.grid) ** (2 / 3)
         counts *= min(1, most / counts.prod()) ** (1 / max(space.size, 1))
         return controls.samples((2 * np.maximum(counts // 2, 1) + 1).astype(int).tolist())

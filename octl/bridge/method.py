@@ -9,7 +9,7 @@ import numpy as np
 from octl.bridge.chain import SUPPORTED, Chain, require_stationary_or_finite
 from octl.bridge.accuracy import interior
 from octl.bridge.solution import BridgeSolution
-from octl.bridge.sweep import Sweep, by_time
+from octl.bridge.sweep import Sweep
 from octl.bridge.weights import WEIGHTS, nearest
 from octl.core.checks import one_of, positive
 from octl.core.errors import ModelError, SolveError, listing
@@ -84,7 +84,10 @@ class Bridge(Method):
         value, history = rules.value(layers, layered), getattr(answer, "history", None)
         if sweep.planned:
             listed = None if chain.sampled else chain.actions
-            policy = lookahead(rules, value, chain.dt, period=chain.dt, actions=listed)
+            # A control that looks often can answer the noise.
+            often = rules.reflects and chain.step.continuous and chain.steps is None
+            period = chain.dt / 4 if often else chain.dt
+            policy = lookahead(rules, value, chain.step, period=period, actions=listed)
             if (lost := _hopeless(sweep)).any():
                 layers = np.where(lost.reshape(layers.shape), np.inf, layers)
                 value = rules.value(layers, layered)
@@ -92,7 +95,7 @@ class Bridge(Method):
             policy = _nearest_node_policy(chain, sweep.actions)
         if history is not None:
             checkpoints = [
-                point.replace(policy=_nearest_node_policy(chain, by_time(point, "actions")))
+                point.replace(policy=_nearest_node_policy(chain, sweep.actions_of(point)))
                 for point in history.checkpoints
             ]
             history = history.replace(checkpoints=checkpoints)

@@ -1,11 +1,14 @@
 """What `Bridge` returns."""
 
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from octl.bridge.accuracy import Accuracy, estimate
+from octl.core.checks import one_of
+from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.core.method import Solution
 from octl.core.policy import Policy, Value
@@ -63,9 +66,39 @@ class BridgeSolution(Solution):
         """The nodes whose values a wider grid would change noticeably."""
         return self._accuracy and self._accuracy.edge_dependent
 
-    def plot(self, ax: "Axes | None" = None) -> Any:
-        """Draw the values and return the axes."""
-        raise NotImplementedError
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        what: str = "value",
+        at: Mapping[str, float] | None = None,
+        t: float = 0.0,
+        paths: Iterable[Any] = (),
+    ) -> "Axes":
+        """Draw the "value", the "error", the "policy" or a control by name, with runs over it.
+
+        Above two dimensions, `at` fixes some states. Returns the axes.
+        """
+        from octl.plot.fields import Plane, field
+
+        plane, controls = Plane.of(self.grid, at=at), self.problem.model.controls.labels
+        one_of("quantity", what, ("value", "error", "policy", *controls))
+        style: dict[str, Any] = {"paths": [getattr(path, "x", path) for path in paths]}
+        if what == "value":
+            values = self.value(plane.nodes, t)
+            # The charge at the edge would otherwise take up all the colours.
+            if values.ndim == 2 and (finite := values[np.isfinite(values)]).size:
+                style["vmax"] = np.quantile(finite, 0.85)
+            return field(plane, values, "cost to go", ax, **style)
+        if what == "error":
+            if self.errors is None:
+                raise SolveError("The grid is too coarse for its error to be estimated.")
+            doubtful = plane.take(self.edge_dependent)
+            return field(plane, plane.take(self.errors), "error", ax, doubtful=doubtful, **style)
+        j = controls.index(what) if what in controls else 0
+        return field(
+            plane, self.policy(plane.nodes, t)[..., j], controls[j], ax, signed=True, **style
+        )
 
     def __repr__(self) -> str:
         work = (

@@ -27,7 +27,12 @@ class Sweep:
             method = method.replace(start=-start)
         self._mdp = chain.mdp()
         self.answer = answer = solve(self._mdp, method)
-        self.costs, self.actions = -by_time(answer, "values"), by_time(answer, "actions")
+        self.costs, self.actions = -_by_time(answer, "values"), self.actions_of(answer)
+
+    def actions_of(self, answer: Any) -> np.ndarray:
+        """A solution's or checkpoint's actions (times, S), with the idlest at terminal nodes."""
+        idle = self.chain.rules.controls.by_effort(self.chain.actions)[0]
+        return np.where(self._mdp.terminal, idle, _by_time(answer, "actions"))
 
     @cached_property
     def losses(self) -> np.ndarray:
@@ -61,9 +66,10 @@ class Sweep:
         chain, steps = self.chain, self.chain.steps or 0
         values, actions = [chain.final_values], []
         for k in progress("Bridge", range(steps - 1, -1, -1)):
-            self.answer = solve(chain.stage(k, horizon=1, final_values=values[-1]), method)
+            self._mdp = chain.stage(k, horizon=1, final_values=values[-1])
+            self.answer = solve(self._mdp, method)
             values.append(self.answer.values)
-            actions.append(self.answer.actions)
+            actions.append(self.actions_of(self.answer)[0])
         self.costs, self.actions = -np.array(values[::-1]), np.array(actions[::-1])
 
     def _lost(self, k: int) -> np.ndarray:
@@ -91,7 +97,7 @@ class Sweep:
         return solve(followed, ModifiedPolicyIteration(1e-3 * (np.abs(rewards).max() or 1))).values
 
 
-def by_time(answer: Any, name: str) -> np.ndarray:
+def _by_time(answer: Any, name: str) -> np.ndarray:
     """A solution's or checkpoint's `values` or `actions`, as (times, S)."""
     stages = getattr(answer, f"stage_{name}", None)
     return np.atleast_2d(getattr(answer, name) if stages is None else stages)

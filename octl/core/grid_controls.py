@@ -13,11 +13,13 @@ from octl.core.errors import ModelError
 from octl.core.grid_probe import Probe
 from octl.native import Formula
 
-_SIZES = np.logspace(-6, 8, 57)
+_SIZES = np.logspace(-6, 8, 113)
 # An optimal control may cost several times the dearest state: 3.7 times for a double integrator.
 _DEAREST = 8
 # Samples stay evenly spaced while a control costs less than this share of the dearest state.
 _CHEAP = 0.01
+# At this many times the cheap size, a quadratic cost is half that of the dearest state.
+_USUAL = 7
 
 
 class ControlSet:
@@ -86,6 +88,17 @@ class ControlSet:
             raise ModelError(f"No sampled control meets {self._constraints!r}. Use more of them.")
         return lattice[allowed][np.sort(first)]
 
+    def few(self, *, usual: bool = False) -> np.ndarray:
+        """About a hundred samples at most; if `usual`, none that costs more than a dear state."""
+        samples = self.samples(5 if self.space.size < 4 else 3)
+        reach = _USUAL * self.scale if usual else np.inf
+        return np.clip(samples[:: 1 + len(samples) // 128], self.rest - reach, self.rest + reach)
+
+    def by_effort(self, samples: np.ndarray) -> np.ndarray:
+        """The order of `samples` by their distance from `rest`."""
+        distances = np.abs(samples - self.rest) / np.maximum(self.hi - self.lo, 1e-300)
+        return np.argsort(distances.sum(axis=1), kind="stable")
+
     def gaps(self, u: ca.SX, counts: np.ndarray, rest: Any, scale: Any, stretch: Any) -> ca.SX:
         """The distance between neighbouring graded samples near `u`, for each control."""
         intervals = np.maximum(counts - ~self.space.periodic, 1)
@@ -141,7 +154,7 @@ class ControlSet:
         probe, size = self._probe, self.space.size
         directions = np.random.default_rng(0).normal(size=(len(probe.x), size))
         directions[-2 * size :] = np.vstack([np.eye(size), -np.eye(size)])
-        u, allowed = self._settle(probe.t, probe.x, _SIZES[::2, None, None] * directions)
+        u, allowed = self._settle(probe.t, probe.x, _SIZES[::4, None, None] * directions)
         if not allowed.any():
             raise ModelError(f"No control was found that meets {self._constraints!r}.")
         ends = np.array([u[allowed].min(axis=0), u[allowed].max(axis=0)])

@@ -39,14 +39,16 @@ class Probe:
         self.x = lo + unit * (hi - lo)
         self.t = rng.random((_POINTS, 1)) * (self.horizon if self.horizon < math.inf else 1)
 
-    def rates(self, u: np.ndarray, x: np.ndarray | None = None) -> Rates:
+    def rates(
+        self, u: np.ndarray, x: np.ndarray | None = None, t: np.ndarray | None = None
+    ) -> Rates:
         """At every point, for each of the controls `u`, (..., controls). Undefined ones are 0."""
-        x = self.x if x is None else x
+        x, t = self.x if x is None else x, self.t if t is None else t
         shape = np.broadcast_shapes((*u.shape[:-1], 1), x.shape[:-1])
         # One layout of the arrays means one piece of machine code.
         flat = [
             np.broadcast_to(a, (*shape, a.shape[-1])).reshape(math.prod(shape), -1).copy()
-            for a in (self.t, x, u[..., None, :])
+            for a in (t, x, u[..., None, :])
         ]
         drift, variance, cost = (
             np.nan_to_num(a, posinf=0, neginf=0).reshape(*shape, -1)
@@ -54,12 +56,21 @@ class Probe:
         )
         return Rates(drift, variance, cost[..., 0])
 
-    def frequencies(self, u: np.ndarray) -> np.ndarray:
-        """The spectral radius of ∂f/∂x at every point, in 1/s, for each of the controls `u`."""
+    def slopes(self, u: np.ndarray) -> np.ndarray:
+        """∂f/∂x over a fiftieth of the box, (..., points, states, states), for each control."""
         nudges = np.diag(self.width / 100)[:, None, :]
         ahead, behind = (self.rates(u[..., None, :], self.x + s * nudges).drift for s in (1, -1))
-        slopes = np.moveaxis(ahead - behind, -3, -1) / (self.width / 50)
-        return np.abs(np.linalg.eigvals(slopes)).max(axis=-1)
+        return np.moveaxis(ahead - behind, -3, -1) / (self.width / 50)
+
+    def tempo(self, u: np.ndarray) -> float:
+        """How fast the drift or the cost changes with time alone: ω for sin(ωt), else 0."""
+        nudge = 1e-4 * self.t.max()
+        now, soon, other = (
+            np.column_stack(self.rates(u, t=t)) for t in (self.t, self.t + nudge, self.t[::-1])
+        )
+        spread = np.abs(now - other).mean(axis=0)
+        change = np.quantile(np.abs(soon - now), 0.75, axis=0) / nudge
+        return float((change[spread > 0] / spread[spread > 0]).max(initial=0))
 
     @cached_property
     def terminal_costs(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The one reading of a Problem on a grid, which every grid method shares."""
 
+import copy
 import math
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,15 @@ class GridRules:
         self.probe = Probe(problem, grid)
         self._tables: list[Table] = []
 
+    def on(self, grid: Grid) -> "GridRules":
+        """The same controls and charge on another grid, whose cells set the target's thickness."""
+        self.charge, self.controls, self.feasible, self.exact_target  # noqa: B018
+        moved = copy.copy(self)
+        moved.grid = grid
+        for name in ("target", "thickening"):
+            vars(moved).pop(name, None)
+        return moved
+
     def numbers(self, values: Any) -> ca.SX:
         """`values` as a column that machine code reads at run time. Keep these rules alive."""
         if not np.size(values):
@@ -66,18 +76,19 @@ class GridRules:
 
     @cached_property
     def rates(self) -> Rates:
-        """Drift, variance and cost at the probe's points, for a few controls over their range."""
-        samples = self.controls.samples(5 if self.model.controls.size < 4 else 3)
-        return self.probe.rates(samples[:: 1 + len(samples) // 128])
+        """Drift, variance and cost at the probe's points, under a few controls of usual size."""
+        return self.probe.rates(self.controls.few(usual=True))
 
     @cached_property
-    def crossing_time(self) -> float:
-        """How long the slowest moving axis takes to cross, at typical speeds under full control."""
+    def paces(self) -> np.ndarray:
+        """For each axis, how many times a second it is crossed, at typical speeds."""
         width, (drift, variance, _) = self.probe.width, self.rates
-        pace = (
-            np.abs(drift).max(axis=0).mean(axis=0) / width + variance.mean(axis=(0, 1)) / width**2
-        )
-        return float(1 / pace[pace > 0].min()) if pace.any() else 1.0
+        return np.abs(drift).max(axis=0).mean(axis=0) / width + variance.mean((0, 1)) / width**2
+
+    @property
+    def crossing_time(self) -> float:
+        """How long the slowest of the moving axes takes to cross."""
+        return float(1 / self.paces[self.paces > 0].min()) if self.paces.any() else 1.0
 
     @cached_property
     def charge(self) -> float:
@@ -88,12 +99,11 @@ class GridRules:
         """
         rate, dt = self.problem.discount_rate, self.model.dt
         lifetime = math.inf if not rate else dt / -math.expm1(-rate * dt) if dt else 1 / rate
-        duration = min(lifetime, self.probe.horizon)
-        if duration == math.inf:
-            duration = _CROSSINGS * max(self.crossing_time, dt or 0)
-        running, final = (
-            np.ptp(np.append(costs, 0)) for costs in (self.rates.cost, self.probe.terminal_costs)
-        )
+        if (duration := min(lifetime, self.probe.horizon)) < math.inf:
+            costs = self.probe.rates(self.controls.few()).cost
+        else:
+            costs, duration = self.rates.cost, _CROSSINGS * max(self.crossing_time, dt or 0)
+        running, final = (np.ptp(np.append(c, 0)) for c in (costs, self.probe.terminal_costs))
         return float(1.25 * (running * duration + final)) or 1.0
 
     @cached_property
@@ -136,7 +146,7 @@ class GridRules:
             return None
         clauses = []
         for i, (lo, hi) in enumerate(zip(*self.problem.final_box, strict=True)):
-            if self.grid.periodic[i] and hi - lo < math.inf:
+            if self.model.states.periodic[i] and hi - lo < math.inf:
                 clauses.append((hi - lo) / 2 - ca.fabs(wrap(x[i] - (lo + hi) / 2)))
             else:
                 clauses += [x[i] - lo] * int(lo > -np.inf) + [hi - x[i]] * int(hi < np.inf)
@@ -150,7 +160,9 @@ class GridRules:
         grid, (t, x, _, p, _) = self.grid, self.model.symbols()
         if not self.problem.target:
             lo, hi = self.problem.final_box
-            clauses = np.isfinite([lo, hi]).sum(axis=0) - (grid.periodic & (hi - lo < np.inf))
+            clauses = np.isfinite([lo, hi]).sum(axis=0) - (
+                self.model.states.periodic & (hi - lo < np.inf)
+            )
             return np.repeat(np.maximum(grid.spacing * (1 + 1e-9) - (hi - lo), 0) / 2, clauses)
         here = exact(t, x, p)
         # The change over one cell turns each clause into a depth in cells.

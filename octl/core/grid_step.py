@@ -56,8 +56,8 @@ class GridStep:
         substeps, self._checks = 1, 1
         if self.continuous:
             controls = rules.controls
-            corners = np.array([controls.lo, controls.rest, controls.hi])
-            stiffest = np.quantile(rules.probe.frequencies(corners), 0.99)
+            slopes = rules.probe.slopes(np.array([controls.lo, controls.rest, controls.hi]))
+            stiffest = np.quantile(np.abs(np.linalg.eigvals(slopes)).max(axis=-1), 0.99)
             substeps = int(np.clip(math.ceil(dt * stiffest), 1, 32))
             cells = np.quantile((np.abs(rules.rates.drift) / rules.grid.spacing).max(-1), 0.9) * dt
             self._checks = int(np.clip(math.ceil(cells), 2, 32))
@@ -97,12 +97,15 @@ class GridStep:
                 )
 
         possible = ca.logic_and(rules.controls.allows(t, x, u, p), ca.fabs(running) < np.inf)
+        # The cost of part of a step, from the parabola with the right slope at its start.
+        opening = self.dt * rules.problem.running_cost(*at) if self.continuous else running
         cost, lost, branches = ca.SX(0), ca.SX(0), []
         for chance, share, path, end in zip(chances, shares, paths, ends, strict=True):
             failed = ca.logic_or(path.lost, ca.logic_not(possible))
             paid = rules.problem.terminal_cost(t + share * self.dt, path.arrival, x, p)
             paid = ca.if_else(path.arrived, paid * self._discounting(share), 0)
-            cost += chance * ca.if_else(failed, charge, share * running + paid)
+            accrued = running if share.is_one() else share * (opening + share * (running - opening))
+            cost += chance * ca.if_else(failed, charge, accrued + paid)
             lost += chance * failed
             branches.append(Branch(chance, ca.logic_not(ca.logic_or(failed, path.arrived)), end))
 

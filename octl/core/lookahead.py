@@ -15,7 +15,7 @@ _LEVELS, _ROUNDS = {1: 13, 2: 5}, 3
 def lookahead(
     rules: GridRules,
     value: Value,
-    dt: float,
+    dt: float | GridStep,
     *,
     period: float | None = None,
     actions: np.ndarray | None = None,
@@ -32,9 +32,9 @@ def lookahead(
     counts = np.full(model.controls.size, _LEVELS.get(model.controls.size, 3))
     counts += model.controls.periodic * 3
     samples = controls.samples(counts.tolist()) if actions is None else actions
-    distances = np.abs((samples - controls.rest) / np.maximum(controls.hi - controls.lo, 1e-300))
-    samples = samples[np.argsort(distances.sum(axis=1), kind="stable")]
-    attempt = _attempt(GridStep(rules, dt), value, project=actions is None)
+    samples = samples[controls.by_effort(samples)]
+    step = dt if isinstance(dt, GridStep) else GridStep(rules, dt)
+    attempt = _attempt(step, value, project=actions is None)
 
     best, least = rules.numbers(samples[0]), ca.SX(np.inf)
     for sample in ca.vertsplit(rules.numbers(samples), max(model.controls.size, 1)):

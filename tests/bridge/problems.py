@@ -1,5 +1,6 @@
 """Problems with known values, each with a grid for any number of nodes."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,18 @@ def pendulum():
         discount_rate=0.1,
         initial={"theta": np.pi, "omega": 0},
     )
+
+
+def pendulum_costs():
+    """40 states, and their optimal costs by Hermite–Simpson collocation on 500 intervals."""
+    table = np.loadtxt(Path(__file__).with_name("pendulum.csv"), delimiter=",", skiprows=1)
+    return table[:, :2], table[:, 2]
+
+
+def pendulum_error(solution):
+    """The median relative error of the values."""
+    states, costs = pendulum_costs()
+    return np.median(np.abs(solution.value(states) / costs - 1))
 
 
 def cart(limit=np.inf, box=2, **options):
@@ -159,3 +172,42 @@ def two_masses():
     p = solve_continuous_are(a, b, np.eye(4), np.eye(2))
     problem = Problem(model, running_cost=lambda x, u: x @ x + u @ u, horizon=np.inf)
     return Case(problem, lambda x: quadratic(p, x))
+
+
+def van_der_pol():
+    """A nonlinear plant built so that V = x² + v²."""
+    model = Model(
+        lambda x, u: (x.v, -x.x - x.v * (1 - x.x**2) / 2 + x.x * u.a),
+        states={"x": Real(span=(-2, 2)), "v": Real(span=(-2, 2))},
+        controls=["a"],
+    )
+    problem = Problem(model, running_cost=lambda x, u: x.v**2 + u.a**2, horizon=np.inf)
+    return Case(problem, lambda x: (x**2).sum(axis=-1))
+
+
+def linear(a, b, q, r, rate, spans):
+    """Any discounted linear-quadratic problem with one control."""
+    a, b, q, spans = map(np.array, (a, b, q, spans))
+    p = solve_continuous_are(a - rate / 2 * np.eye(len(a)), b[:, None], np.diag(q), [[r]])
+    states = {"z": Real(span=(-spans, spans), size=len(a))}
+    model = Model(lambda x, u: a @ x + b * u.a, states=states, controls=["a"])
+    problem = Problem(
+        model, running_cost=lambda x, u: q @ x**2 + r * u.a**2, horizon=np.inf, discount_rate=rate
+    )
+    return Case(problem, lambda x: quadratic(p, x), spans / 2)
+
+
+def spring():
+    return linear([[0, 1], [-25, -0.2]], [0, 1], [25, 1], 0.2, 0.1, [1, 5])
+
+
+def cheap_control():
+    return linear([[0, 1], [0, 0]], [0, 1], [1, 0.1], 0.01, 0.1, [1, 3])
+
+
+def unstable():
+    return linear([[0, 1], [10, 0]], [0, 1], [10, 1], 1, 0.2, [0.5, 2])
+
+
+def motor():
+    return linear([[0, 1], [0, -20]], [0, 20], [1, 0.01], 0.5, 0.1, [2, 4])
