@@ -50,7 +50,7 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
         half = solved(_halved(grid))
         coarse = wide = half.value(nodes)
         if (wider := _widened(half.grid)).shape != half.grid.shape:
-            wide = solved(wider, dt=half.dt, actions=half.action_set).value(nodes)
+            wide = solved(wider, dt=half.dt, actions=half.actions).value(nodes)
     except (SolveError, ModelError):
         return None
     refining, widening = gap(default, coarse), np.nan_to_num(gap(coarse, wide))

@@ -83,7 +83,16 @@ def to_mdp(
 class Chain:
     """Builds the MDP. Every pair (s, a) has `width` entries, which one formula writes in place."""
 
-    def __init__(self, rules: GridRules, actions: Any, dt: float | None, weights: str | None):
+    def __init__(
+        self,
+        rules: GridRules,
+        actions: Any,
+        dt: float | None,
+        weights: str | None,
+        adaptive: bool = False,
+    ) -> None:
+        #: Whether the solver will bring each node's own controls, so that few will do to start.
+        self.adaptive = adaptive
         self.rules, self.grid, self.dt = rules, rules.grid, step_for(rules, dt)
         self.weights = weights or ("linear" if self.grid.ndim < 4 else "simplex")
         self._share = WEIGHTS[one_of("`weights` option", self.weights, WEIGHTS)]
@@ -91,6 +100,8 @@ class Chain:
         corners = len(self._share(self.grid, ca.SX.sym("x", self.grid.ndim)))
         self.width = self.step.branches * corners
         most = max(_BUDGET / (self.grid.size * self.width), _FEWEST_ACTIONS)
+        if adaptive:
+            most = min(_BUDGET / 4 / (self.grid.size * self.width), _FEWEST_ACTIONS)
         self.actions = actions_for(rules, actions, most)
         #: Whether the actions stand for a continuum, and so may be moved onto constraints.
         self.sampled = actions is None or np.isscalar(actions)
@@ -111,39 +122,41 @@ class Chain:
         self._require_memory(self.steps)
         return MDP.from_stages(map(self.stage, range(self.steps)), self.final_values)
 
-    def stage(self, k: int, **options: Any) -> MDP:
-        """The MDP of step k. Afterwards `lost` (S, A) holds each pair's chance of the charge."""
+    def stage(self, k: int, offered: np.ndarray | None = None, **options: Any) -> MDP:
+        """The MDP of step k, with each node's own actions if `offered` (S, A, controls).
+
+        Afterwards `lost` (S, A) holds each pair's chance of the charge.
+        """
         rules, t = self.rules, k * self.dt
         feasible = rules.feasible_nodes(t).ravel()
         if rules.feasible:
-            self._feasible.data[:, 0] = (
-                rules.feasible_nodes(t + self.dt).ravel() if self.varying else feasible
-            )
-        pairs = *self.grid.shape, len(self.actions)
+            self._feasible.data[:, 0] = rules.feasible_nodes(t + self.dt).ravel()
+        actions = self.actions
+        if offered is None:
+            options["action_labels"] = [u[0] if len(u) == 1 else tuple(u) for u in actions.tolist()]
+        else:
+            actions = offered.reshape(*self.grid.shape, *offered.shape[1:])
+        pairs = *self.grid.shape, actions.shape[-2]
         data, indices, ends = (np.empty((*pairs, self.width), k) for k in (float, np.int32, bool))
         rewards, lost = np.empty(pairs), np.empty(pairs, np.float32)
         nodes = [axis[..., None] for axis in self.grid.mesh]
         self._formula.bind(
-            [np.array([t]), nodes, self.actions, rules.model.p, np.array([rules.charge])],
+            [np.array([t]), nodes, actions, rules.model.p, np.array([rules.charge])],
             [data, indices, ends, [rewards], [lost]],
         )()
         self.lost = lost.reshape(self.grid.size, -1)
 
         terminal = rules.target_nodes(t).ravel()
         payoffs = np.where(terminal, -rules.terminal_costs(t).ravel(), 0) if terminal.any() else 0
-        if rules.problem.horizon == math.inf and not rules.problem.discount_rate:
-            terminal |= resting_nodes(rules, self.actions).ravel()
-        labels = self.actions[:, 0] if self.actions.shape[1] == 1 else self.actions
         return MDP.from_pairs(
             data,
             indices,
             np.arange(0, data.size + 1, self.width, dtype=np.int32),
             rewards.reshape(self.lost.shape),
             self.step.discount,
-            terminal=terminal | ~feasible,
+            terminal=terminal | ~feasible | self._resting,
             payoffs=np.where(feasible, payoffs, -rules.charge),
             ends=ends.ravel(),
-            action_labels=[tuple(u) if labels.ndim > 1 else u for u in labels.tolist()],
             **options,
         )
 
@@ -153,6 +166,15 @@ class Chain:
         costs = rules.terminal_costs(horizon)
         return -np.where(
             rules.feasible_nodes(horizon) & (costs < np.inf), costs, rules.charge
+        ).ravel()
+
+    @cached_property
+    def _resting(self) -> np.ndarray | bool:
+        rules = self.rules
+        if rules.problem.horizon != math.inf or rules.problem.discount_rate:
+            return False
+        return resting_nodes(
+            rules, actions_for(rules, None, 125) if self.adaptive else self.actions
         ).ravel()
 
     @cached_property

@@ -64,7 +64,11 @@ def _balanced_step(rules: GridRules) -> float:
     if rules.target or _is_bang_bang(rules):
         steered = np.ptp(rules.rates.drift, axis=0).any(axis=0)
         step = min(step / 2, 1.5 * time / cells if steered.all() else math.inf)
-    return min(step, 6 * time / cells) if rules.reflects else step
+    if rules.reflects:
+        step = min(step, 6 * time / cells)
+    # However coarse the grid, a held control must not let an unstable motion run away.
+    growth = np.linalg.eigvals(rules.probe.slopes(rules.controls.rest)).real.max(axis=-1)
+    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.9)
 
 
 def _time_scale(rules: GridRules) -> float:
@@ -104,7 +108,7 @@ def actions_for(rules: GridRules, actions: Any = None, most: float = math.inf) -
         per_root = np.where(space.periodic, 1.2, np.maximum(0.16 * controls.stretch, 0.3))
         counts = per_root * _fineness(rules.grid) ** (2 / 3)
         counts *= min(1, most / counts.prod()) ** (1 / max(space.size, 1))
-        return controls.samples((2 * np.maximum(counts // 2, 1) + 1).astype(int).tolist())
+        return controls.samples((2 * np.maximum((counts - 0.5) // 2, 1) + 1).astype(int).tolist())
     if np.isscalar(actions):
         return controls.samples(whole("actions", actions, 2), graded=False)
     if isinstance(actions, dict):

@@ -7,7 +7,7 @@ import casadi as ca
 import numpy as np
 
 from octl.bridge.chain import SUPPORTED, Chain, require_stationary_or_finite
-from octl.bridge.accuracy import interior
+from octl.bridge.review import charge_is_low, hopeless, pressed_ends
 from octl.bridge.solution import BridgeSolution
 from octl.bridge.sweep import Sweep
 from octl.bridge.weights import WEIGHTS, nearest
@@ -20,8 +20,7 @@ from octl.core.lookahead import lookahead
 from octl.core.method import Method
 from octl.core.policy import Policy, Value
 from octl.core.problem import Problem
-from octl.core.variables import Free
-from octl.mdp import ModifiedPolicyIteration
+from octl.mdp import ModifiedPolicyIteration, Planner
 from octl.native import Formula, Table
 
 _ATTEMPTS = 6
@@ -36,7 +35,8 @@ class Bridge(Method):
     A planner's policy looks one step ahead on the model, between the sampled actions too unless
     they were listed. A learner's takes the action of the nearest node. If a planner's answer
     presses on a default range of controls or on the charge, that is raised and the chain solved
-    again. Raises SolveError if the method does, or if a compulsory target is not reached.
+    again. With several controls or over two states, a planner's default actions are adapted to
+    each node, which takes little memory. Raises SolveError if the method does, or if a compulsory target is not reached.
     """
 
     supports = SUPPORTED
@@ -74,28 +74,21 @@ class Bridge(Method):
     def run(self, statement: Problem) -> BridgeSolution:
         rules = GridRules(statement, self.grid)
         sweep = self._settle(rules)
-        chain, answer, costs = sweep.chain, sweep.answer, sweep.costs
-        layers = costs.reshape(-1, *self.grid.shape)
-        layered = chain.dt if len(layers) > 1 else None
-        feasible = [
-            rules.feasible_nodes(k * chain.dt) for k in range(len(layers) if chain.varying else 1)
-        ]
-        layers = np.where(feasible, layers, np.inf)
-        value, history = rules.value(layers, layered), getattr(answer, "history", None)
+        chain, layers = sweep.chain, sweep.costs.reshape(-1, *self.grid.shape)
+        times = np.arange(len(layers) if chain.varying else 1) * chain.dt
+        layers = np.where([rules.feasible_nodes(t) for t in times], layers, np.inf)
+        between = chain.dt if len(layers) > 1 else None
+        value = rules.value(layers, between)
         if sweep.planned:
-            listed = None if chain.sampled else chain.actions
-            # A control that looks often can answer the noise.
-            often = rules.reflects and chain.step.continuous and chain.steps is None
-            period = chain.dt / 4 if often else chain.dt
-            policy = lookahead(rules, value, chain.step, period=period, actions=listed)
-            if (lost := _hopeless(sweep)).any():
+            policy = _greedy_policy(chain, value)
+            if (lost := hopeless(sweep)).any():
                 layers = np.where(lost.reshape(layers.shape), np.inf, layers)
-                value = rules.value(layers, layered)
+                value = rules.value(layers, between)
         else:
-            policy = _nearest_node_policy(chain, sweep.actions)
-        if history is not None:
+            policy = _nearest_node_policy(chain, sweep.controls)
+        if (history := getattr(sweep.answer, "history", None)) is not None:
             checkpoints = [
-                point.replace(policy=_nearest_node_policy(chain, sweep.actions_of(point)))
+                point.replace(policy=_nearest_node_policy(chain, sweep.controls_of(point)))
                 for point in history.checkpoints
             ]
             history = history.replace(checkpoints=checkpoints)
@@ -103,31 +96,31 @@ class Bridge(Method):
             problem=statement,
             method=self.replace(start=None),
             dt=chain.dt,
-            action_set=chain.actions,
+            actions=None if chain.adaptive else chain.actions,
             values=layers[0],
-            actions=sweep.actions[0].reshape(self.grid.shape),
+            controls=sweep.controls[0].reshape(*self.grid.shape, -1),
             value=value,
             policy=policy,
-            iterations=getattr(answer, "iterations", None),
-            samples=getattr(answer, "samples", None),
+            iterations=sweep.iterations if sweep.planned else None,
+            samples=getattr(sweep.answer, "samples", None),
             history=history,
         )
 
     def _settle(self, rules: GridRules) -> Sweep:
         """Solve, and again while the answer presses on a limit that is not the problem's own."""
-        start, dt = None, self.dt
-        if self.start is not None:
-            start = self.start(self.grid.nodes, outside="clip").ravel()
-            start = np.where(np.isfinite(start), start, rules.charge)
+        start = self.start and self.start(self.grid.nodes, outside="clip").ravel()
+        planned, free = isinstance(self.method, Planner), self.actions is None
+        # A lattice that is fine enough would be too large with several controls or many states.
+        large = rules.model.controls.size > 1 or self.grid.ndim > 2
         for _ in range(_ATTEMPTS):
-            sweep = Sweep(Chain(rules, self.actions, dt, self.weights), self.method, start)
-            if not sweep.planned:
+            chain = Chain(rules, self.actions, self.dt, self.weights, planned and free and large)
+            sweep = Sweep(chain, self.method, start)
+            if not planned:
                 return sweep
-            pressed = _pressed_ends(sweep) & (self.actions is None)
-            if not (_charge_is_low(sweep) or pressed.any()):
+            pressed = pressed_ends(sweep) & free
+            if not (charge_is_low(sweep) or pressed.any()):
                 return sweep
             rules.controls, rules.charge = rules.controls.widened(pressed), 4 * rules.charge
-            dt = sweep.chain.dt
         names = np.array(rules.model.controls.labels)[pressed.any(axis=0)]
         raise SolveError(
             f"The best {listing(names)} kept growing, so there may be no optimum. Bound it."
@@ -137,77 +130,18 @@ class Bridge(Method):
         )
 
 
-def _pressed_ends(sweep: Sweep) -> np.ndarray:
-    """The open ends (2, controls) at which the policy sits, away from the grid's edge."""
-    chain, grid, controls = sweep.chain, sweep.chain.grid, sweep.chain.rules.controls
-    if not controls.open.any():
-        return controls.open
-    inner = interior(grid, 0.8).ravel() & ~chain.rules.target_nodes().ravel()
-    ends = np.array([controls.lo, controls.hi])
-    at_end = np.abs(chain.actions[:, None] - ends) <= 1e-9 * (controls.hi - controls.lo)
-
-    def shares(counted: np.ndarray) -> np.ndarray:
-        uses = np.bincount(
-            sweep.actions[np.broadcast_to(counted, sweep.actions.shape)], minlength=len(at_end)
-        )
-        return controls.open & (
-            np.tensordot(uses, at_end, 1) > 0.02 * sweep.actions.size * inner.mean()
-        )
-
-    if not shares(inner).any():
-        return shares(inner)
-    return shares(inner & (sweep.losses[: len(sweep.actions)] < 0.01))
+def _greedy_policy(chain: Chain, value: Value) -> Policy:
+    # A control that looks more often answers the noise better.
+    often = chain.rules.reflects and chain.step.continuous and chain.steps is None
+    period, listed = chain.dt / 4 if often else chain.dt, None if chain.sampled else chain.actions
+    return lookahead(chain.rules, value, chain.step, period=period, actions=listed)
 
 
-def _charge_is_low(sweep: Sweep) -> bool:
-    """Whether an estimated charge is near the cost of some path that stays."""
-    rules = sweep.chain.rules
-    if rules.problem.discount_rate or sweep.chain.steps is not None:
-        return False
-    dear = sweep.costs > 0.6 * rules.charge
-    return bool(dear.any() and (dear & (sweep.losses < 0.1)).any())
-
-
-def _hopeless(sweep: Sweep) -> np.ndarray:
-    """Where a constraint will be broken, or a compulsory target missed, more likely than not."""
-    rules, horizon = sweep.chain.rules, sweep.chain.rules.problem.horizon
-    if not isinstance(horizon, Free):
-        return sweep.losses > 0.5 if rules.feasible else np.zeros(sweep.costs.shape, bool)
-    lost, durations = sweep.failures() > 0.5, sweep.durations()
-    judged = ~lost & ~rules.target_nodes().ravel()
-    lo, hi = rules.problem.initial_box
-    if (lo == hi).all() and rules.grid.contains(lo):
-        gaps = rules.model.states.difference(rules.grid.nodes, lo) / rules.grid.spacing
-        node = np.argmin((gaps**2).sum(axis=-1))
-        judged &= np.arange(len(lost)) == node
-        if lost[node]:
-            raise SolveError(
-                f"From the start, {rules.model.states.describe(lo)}, the chain does not reach the "
-                f"target within {rules.grid!r} and the constraints. Widen or refine the grid.",
-                sweep.costs,
-            )
-    slack = sweep.chain.dt
-    outside = (durations < horizon.lo - slack) | (durations > horizon.hi + slack)
-    for wrong, cause in (
-        (
-            np.isinf(durations),
-            "never entering the target costs no more than entering it. Add a cost on time, or make the horizon infinite",
-        ),
-        (
-            outside,
-            f"the best time of arrival is outside {horizon!r}, which a grid cannot enforce. Widen those limits, or use octl.Collocation()",
-        ),
-    ):
-        if (wrong & judged).sum() > 0.05 * judged.sum():
-            raise SolveError(f"In the chain, {cause}.", sweep.costs)
-    return (lost | (durations > horizon.hi + slack))[None]
-
-
-def _nearest_node_policy(chain: Chain, actions: np.ndarray) -> Policy:
-    """The action of the node nearest x, from `actions` (times, S)."""
-    rules, grid, table = chain.rules, chain.grid, Table(chain.actions[actions.ravel()])
+def _nearest_node_policy(chain: Chain, controls: np.ndarray) -> Policy:
+    """The control of the node nearest x, from `controls` (times, S, controls)."""
+    rules, grid, table = chain.rules, chain.grid, Table(np.concatenate(list(controls)))
     t, x, *_ = rules.model.symbols()
-    layer = ca.fmin(ca.fmax(ca.floor(t / chain.dt + 1e-9), 0), len(actions) - 1)
+    layer = ca.fmin(ca.fmax(ca.floor(t / chain.dt + 1e-9), 0), len(controls) - 1)
     u = table[layer * grid.size + nearest(grid, x)[0][0]]
     if chain.sampled and rules.controls.varying:
         u = rules.controls.project(t, x, u, rules.numbers(rules.model.p))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from octl.core.drawing import draw_instant
 from octl.core.grid import Grid
 from octl.core.model import Model
 from octl.core.variables import wrap
@@ -30,7 +31,7 @@ class Screen:
         ax = self._ax = self._ax or _open(window=pause is not None)
         ax.clear()
         if self.model.draw:
-            self.model.draw(ax, x, u, self.model.p)
+            draw_instant(self.model.draw, self.model, ax, t, x, u)
         else:
             self._draw_path(t, x)
         limits = np.array([ax.get_xlim(), ax.get_ylim()]).T

@@ -25,17 +25,17 @@ class BridgeSolution(Solution):
 
     `values` is the cost to go from each node at t = 0, and `value(x, t)` interpolates it. Both are
     infinite where a constraint cannot be kept or a compulsory target cannot be reached.
-    `actions` gives each node's row of `action_set`, (count, controls). `policy(x, t)` is held for
-    `dt`. A planner has `iterations`; a learner has `samples` and `history`, whose checkpoints'
+    `controls` (*shape, controls) has each node's choice among `actions` (count, controls), which
+    is None if they were adapted to each node. The MDP's step is `dt`. A planner has `iterations`; a learner has `samples` and `history`, whose checkpoints'
     policies take states.
     """
 
     problem: Problem
     method: "Bridge"
     dt: float
-    action_set: np.ndarray
+    actions: np.ndarray | None
     values: np.ndarray
-    actions: np.ndarray
+    controls: np.ndarray
     value: Value
     policy: Policy
     iterations: int | None = None
@@ -101,11 +101,12 @@ class BridgeSolution(Solution):
         )
 
     def __repr__(self) -> str:
+        count = "adapted" if self.actions is None else len(self.actions)
         work = (
             f"{self.samples:,} samples" if self.samples else f"{self.iterations or 0:,} iterations"
         )
         return (
-            f"BridgeSolution({'×'.join(map(str, self.grid.shape))} nodes, {len(self.action_set)} "
+            f"BridgeSolution({'×'.join(map(str, self.grid.shape))} nodes, {count} "
             f"actions, dt={self.dt:.3g}, {work}, {self.seconds:.2g} s)"
         )
 

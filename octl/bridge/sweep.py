@@ -6,95 +6,126 @@ from typing import Any
 import numpy as np
 
 from octl.bridge.chain import Chain
+from octl.core.errors import SolveError
+from octl.core.lookahead import lookahead
 from octl.core.method import Method, solve
 from octl.core.progress import progress
 from octl.mdp import MDP, ModifiedPolicyIteration, Planner
 
+# Adapting the actions stops when a round lowers the mean value by less than this share of it.
+_SETTLED, _MOST_ROUNDS = 3e-3, 100
+
 
 class Sweep:
-    """`costs` (times, S) and `actions` (times, S) from running `method` on `chain`.
+    """`costs` (times, S) and `controls` (times, S, controls) from running `method` on `chain`.
 
-    A stationary problem has one time. With N steps, `costs` has N + 1 and `actions` N; a learner
-    that keeps only step 0's has one. `answer` is the method's own solution.
+    A stationary problem has one time. With N steps, `costs` has N + 1 and `controls` N; a learner
+    that keeps only step 0's has one. `answer` is the method's last solution.
+
+    If the chain is `adaptive`, each node is then offered the control that is best against the
+    values so far, and that small MDP is solved, until the values settle.
     """
 
     def __init__(self, chain: Chain, method: Method, start: np.ndarray | None = None) -> None:
-        self.chain, self.planned = chain, isinstance(method, Planner)
-        if self.planned and chain.varying:
-            self._backwards(method)
+        self.chain, self.rules, self.planned = chain, chain.rules, isinstance(method, Planner)
+        self._method, self.iterations = method, 0
+        if self.planned and chain.steps and (chain.varying or chain.adaptive):
+            self._backwards(chain.steps)
             return
-        if start is not None and self.planned:
-            method = method.replace(start=-start)
-        self._mdp = chain.mdp()
-        self.answer = answer = solve(self._mdp, method)
-        self.costs, self.actions = -_by_time(answer, "values"), self.actions_of(answer)
+        self._solve(chain.mdp(), start)
+        self.costs, self.controls = -_by_time(self.answer, "values"), self.controls_of(self.answer)
+        if chain.adaptive:
+            self._adapt()
 
-    def actions_of(self, answer: Any) -> np.ndarray:
-        """A solution's or checkpoint's actions (times, S), with the idlest at terminal nodes."""
-        idle = self.chain.rules.controls.by_effort(self.chain.actions)[0]
-        return np.where(self._mdp.terminal, idle, _by_time(answer, "actions"))
+    def controls_of(self, answer: Any, offered: np.ndarray | None = None) -> np.ndarray:
+        """What a solution or checkpoint chose, (times, S, controls); at terminal nodes, least."""
+        listed, chosen = self.chain.actions, _by_time(answer, "actions")
+        controls = listed[chosen] if offered is None else offered[np.arange(len(offered)), chosen]
+        controls[:, self._terminal] = listed[self.rules.controls.by_effort(listed)[0]]
+        return controls
 
     @cached_property
     def losses(self) -> np.ndarray:
         """Each node's discounted chance of ending with the charge, shaped like `costs`."""
-        chain, stopped = self.chain, ~self.chain.rules.feasible_nodes().ravel()
+        chain = self.chain
         if chain.steps is None:
-            return self._total(self._lost(0), self._mdp.discount, stopped)[None]
+            return self._total(self._followed[1], chain.step.discount, self._infeasible(0))[None]
         losses = np.zeros(self.costs.shape)
-        losses[-1] = ~chain.rules.feasible_nodes(chain.steps * chain.dt).ravel()
+        losses[-1] = self._infeasible(chain.steps)
         for k in reversed(range(chain.steps)):
-            if chain.varying:
-                self._mdp = chain.stage(k)
-                stopped = ~chain.rules.feasible_nodes(k * chain.dt).ravel()
-            data, indices, ends = self._rows(k)
-            later = self._mdp.discount * (data * ~ends * losses[k + 1][indices]).sum(axis=1)
-            losses[k] = np.where(self._mdp.terminal, stopped, self._lost(k) + later)
+            mdp = chain.stage(k, self.controls[k][:, None])
+            moves = mdp.transitions.copy()
+            moves.data = moves.data * ~mdp.ends
+            going = chain.lost[:, 0] + mdp.discount * (moves @ losses[k + 1])
+            losses[k] = np.where(mdp.terminal, self._infeasible(k), going)
         return losses
 
     def failures(self) -> np.ndarray:
         """Each node's chance of ever ending with the charge, with no fixed horizon."""
-        if self._mdp.discount == 1:
+        if self.chain.step.discount == 1:
             return self.losses[0]
-        return self._total(self._lost(0), 1, ~self.chain.rules.feasible_nodes().ravel())
+        return self._total(self._followed[1], 1, self._infeasible(0))
 
     def durations(self) -> np.ndarray:
         """Each node's expected time until its path ends; infinite if it may never."""
-        return -self._total(np.full(self._mdp.n_states, -self.chain.dt), 1, 0)
+        return -self._total(np.full_like(self._followed[1], -self.chain.dt), 1, 0)
 
-    def _backwards(self, method: Method) -> None:
+    def _solve(self, mdp: MDP, start: np.ndarray | None = None) -> None:
+        method = self._method
+        if self.planned and start is not None:
+            method = method.replace(start=-np.where(np.isfinite(start), start, self.rules.charge))
+        self.answer, self._terminal = solve(mdp, method), mdp.terminal
+        self.iterations += getattr(self.answer, "iterations", 0)
+
+    def _propose(self, later: np.ndarray, k: int) -> np.ndarray:
+        """The best control at each node at step k, (S, controls), given the next step's costs."""
+        chain, grid = self.chain, self.chain.grid
+        value = self.rules.value(np.where(self._infeasible(k + 1), np.inf, later))
+        controls = np.empty((*grid.shape, chain.actions.shape[1]))
+        policy = lookahead(self.rules, value, chain.step)
+        policy.formula.bind([np.array([k * chain.dt]), grid.mesh], [controls])()
+        return controls.reshape(grid.size, -1)
+
+    def _adapt(self) -> None:
+        for _ in progress("Bridge", range(_MOST_ROUNDS)):
+            before = self.costs[0]
+            offered = np.stack([self.controls[0], self._propose(before, 0)], axis=1)
+            self._solve(self.chain.stage(0, offered), before)
+            self.costs, self.controls = (
+                -self.answer.values[None],
+                self.controls_of(self.answer, offered),
+            )
+            now, before = (np.minimum(v, self.rules.charge) for v in (self.costs[0], before))
+            # Each node counts by its own size, so that the charge at the edge does not decide.
+            sizes = np.abs(now) + np.quantile(np.abs(now), 0.1) + 1e-300
+            if np.mean((before - now) / sizes) <= _SETTLED:
+                return
+        raise SolveError(f"The actions had not settled after {_MOST_ROUNDS} rounds.", self.costs)
+
+    def _backwards(self, steps: int) -> None:
         """Stage by stage, so that only one stage's transitions exist at a time."""
-        chain, steps = self.chain, self.chain.steps or 0
-        values, actions = [chain.final_values], []
+        chain, offered = self.chain, None
+        values, controls = [chain.final_values], []
         for k in progress("Bridge", range(steps - 1, -1, -1)):
-            self._mdp = chain.stage(k, horizon=1, final_values=values[-1])
-            self.answer = solve(self._mdp, method)
+            if chain.adaptive:
+                offered = self._propose(-values[-1], k)[:, None]
+            self._solve(chain.stage(k, offered, horizon=1, final_values=values[-1]))
             values.append(self.answer.values)
-            actions.append(self.actions_of(self.answer)[0])
-        self.costs, self.actions = -np.array(values[::-1]), np.array(actions[::-1])
+            controls.append(self.controls_of(self.answer, offered)[0])
+        self.costs, self.controls = -np.array(values[::-1]), np.array(controls[::-1])
 
-    def _lost(self, k: int) -> np.ndarray:
-        return self.chain.lost[np.arange(self._mdp.n_states), self.actions[k]]
+    def _infeasible(self, k: int) -> np.ndarray:
+        return ~self.rules.feasible_nodes(k * self.chain.dt).ravel()
 
-    def _rows(self, k: int) -> list[np.ndarray]:
-        mdp = self._mdp
-        pairs = np.arange(mdp.n_states) * mdp.n_actions + self.actions[k]
-        parts = mdp.transitions.data, mdp.transitions.indices, mdp.ends
-        return [part.reshape(-1, self.chain.width)[pairs] for part in parts]
+    @cached_property
+    def _followed(self) -> tuple[MDP, np.ndarray]:
+        """The chain under the policy, and its chance of the charge at each step."""
+        return self.chain.stage(0, self.controls[0][:, None]), self.chain.lost.astype(float)
 
     def _total(self, rewards: np.ndarray, discount: float, payoffs: Any) -> np.ndarray:
-        """The expected total of `rewards` (S,) under the policy."""
-        data, indices, ends = self._rows(0)
-        followed = MDP.from_pairs(
-            data,
-            indices,
-            np.arange(0, data.size + 1, self.chain.width, dtype=np.int32),
-            rewards[:, None],
-            discount,
-            terminal=self._mdp.terminal,
-            payoffs=payoffs,
-            ends=ends.ravel(),
-        )
-        return solve(followed, ModifiedPolicyIteration(1e-3 * (np.abs(rewards).max() or 1))).values
+        """The expected total of `rewards` (S, 1) under the policy, roughly."""
+        mdp = self._followed[0].replace(rewards=rewards, discount=discount, payoffs=payoffs)
+        return solve(mdp, ModifiedPolicyIteration(1e-3 * (np.abs(rewards).max() or 1))).values
 
 
 def _by_time(answer: Any, name: str) -> np.ndarray:
