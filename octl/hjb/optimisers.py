@@ -49,8 +49,9 @@ class Objective(NamedTuple):
 
         With `still`, an axis may also count for nothing, which stands for not moving along it.
         """
+        count = 2 + still if self.kinked else 1
         sides = [
-            [self.left[i]] + [self.right[i], ca.SX(0)][: self.kinked * (1 + still)]
+            [self.left[i], self.right[i], ca.SX(0)][:count]
             if mentioned(self.drift[i], choices.symbols)
             else [ca.SX(0)]
             for i in range(self.drift.numel())

@@ -62,14 +62,15 @@ class Stencil:
         """
         symbols = ca.vertcat(ca.SX(0, 1), *ca.symvar(expression))
         tape = Formula([symbols], [expression]).tape
-        known = {s.element_hash(): frozenset[int]() for s in self.constants.nonzeros()}
+        numbers = ca.vertcat(self.density, self.constants)
+        known = {s.element_hash(): frozenset[int]() for s in numbers.nonzeros()}
         known |= {s.element_hash(): frozenset({i}) for i, s in enumerate(self.x.nonzeros())}
         inputs = [known.get(s.element_hash()) for s in symbols.nonzeros()]
         steps, stored = list(tape.instructions), []
         for axes, cuts in _fixed_parts(tape, inputs, max(2, self.ndim - 1)).items():
             parts = Formula(*replace(tape, results=tuple(cuts), output_sizes=(len(cuts),)).replay())
             names = ca.SX.sym("stored", len(cuts))
-            formula = Formula([self.x, self.constants], [parts(symbols)])
+            formula = Formula([self.x, numbers], [parts(symbols)])
             self._tabulated.append((names, axes, formula))
             for cut, name in zip(cuts, names.nonzeros(), strict=True):
                 steps[cut] = ("input", len(inputs) + len(stored))
@@ -86,8 +87,8 @@ class Stencil:
 
     def fixed_arrays(self, grid: Grid, constants: Sequence[float], dtype: DTypeLike) -> list[Any]:
         """An array for each of `fixed_symbols`, which broadcasts to the grid's shape."""
-        mesh, numbers = grid.mesh, np.asarray(constants, float)
-        arrays = [np.array(a, dtype) for a in (*mesh, *1 / grid.spacing, *numbers)]
+        mesh, numbers = grid.mesh, np.append(1 / grid.spacing, constants)
+        arrays = [np.array(a, dtype) for a in (*mesh, *numbers)]
         for names, axes, formula in self._tabulated:
             x = [a if i in axes else a.flat[:1] for i, a in enumerate(mesh)]
             shape = np.broadcast_shapes(*(a.shape for a in x))

@@ -1,0 +1,3 @@
+from .method import HJB
+from .reach import SafetyFilter
+from .solution import HJBSolution

@@ -1,0 +1,97 @@
+"""How wrong the values may be, from solves on coarser and wider grids."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from octl.core.errors import SolveError
+from octl.core.grid import Grid
+from octl.hjb.interpolant import filled
+from octl.hjb.level import Setting
+from octl.hjb.resample import halved, resample
+from octl.hjb.solver import Solver
+
+_SAFETY = 1.25
+# An error is taken to fall by no less and no more than this when the spacing is halved.
+_SLOWEST, _FASTEST = 1.4, 12
+# The edge counts as affecting a node if it moves the value by this share of a typical one.
+_NOTICED = 1e-3
+
+
+def richardson(
+    values: np.ndarray, grid: Grid, coarse: np.ndarray, coarser: np.ndarray, order: int
+) -> np.ndarray:
+    """The error of `values` at the nodes of `halved(grid)`.
+
+    `coarse` and `coarser` are the values on that grid and on its own half. If halving the spacing
+    divides the error by r, the error is the last change over r − 1; r is measured near each node.
+    """
+    from scipy.ndimage import uniform_filter
+
+    half = halved(grid)
+    quarter = halved(half)
+    last = np.abs(resample(values, grid, half) - coarse)
+    before = np.abs(resample(coarse, half, quarter) - coarser)
+    before = resample(before, quarter, half, smooth=False)
+    modes = ["wrap" if wraps else "nearest" for wraps in grid.periodic]
+    near, far = (np.abs(uniform_filter(change, 5, mode=modes)) for change in (last, before))
+    ratio = np.clip(far / (near + 1e-200), _SLOWEST, min(2**order, _FASTEST))
+    return _SAFETY * last / (ratio - 1)
+
+
+class Accuracy(NamedTuple):
+    """The estimated error at each node, or None if unknown, and the nodes that the edge affects."""
+
+    errors: np.ndarray | None
+    edge_dependent: np.ndarray
+
+
+def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -> Accuracy:
+    """For `values` on the solver's grid, which are infinite at the nodes that have none."""
+    rules, grid, lost = solver.rules, solver.rules.grid, np.isinf(values)
+    blocked, half = ~rules.feasible_nodes(), halved(grid)
+    wide = _widened(half) if solver.equation.edge is None else half
+    charged = ~lost & (values > setting.charge / 2) & (not rules.reflects)
+    # A target that cannot be reached on the grid might be reached by a way outside it.
+    edge_dependent = (charged | (lost & ~blocked & rules.compulsory)) & (wide.shape != half.shape)
+
+    def solved(grid: Grid, setting: Setting = setting) -> np.ndarray:
+        level = solver.values(grid, setting, patient=False)[0]
+        return filled(level.values.astype(float), grid, ~level.rules.feasible_nodes())
+
+    if halved(half).size == half.size:
+        return Accuracy(None, edge_dependent)
+    fine = filled(np.where(lost, setting.charge * (2 - rules.compulsory), values), grid, blocked)
+    here, coarse = resample(fine, grid, half), solved(half)
+    free = coarse
+    if wide.shape != half.shape or setting.controls.open.any():
+        roomy = setting._replace(controls=setting.controls.widened(setting.controls.open))
+        # The model may be undefined beyond the grid.
+        with suppress(SolveError):
+            free = resample(solved(wide, roomy), wide, half)
+    # The edge blurs further into a coarse grid, so the wide one is the judge where it is nearer.
+    errors = richardson(fine, grid, coarse, solved(halved(half)), 2 if rules.reflects else order)
+    gap, from_free = np.abs(here - coarse), np.abs(here - free)
+    errors *= np.minimum(from_free / (gap + 1e-200), 1)
+    edge = np.minimum(np.abs(coarse - free), from_free)
+    errors, edge = (resample(part, half, grid, smooth=False) for part in (errors, edge))
+    sound = np.abs(values[~lost & ~charged])
+    typical = sound.mean() if sound.size else 0
+    if wide.shape != half.shape:
+        edge_dependent |= ~lost & (edge > np.maximum(_NOTICED * typical, errors))
+    errors = np.where(charged, np.maximum(edge, np.abs(values - typical)), errors + edge)
+    errors[rules.target_nodes() & ~rules.thickening.any()] = 0
+    return Accuracy(np.where(lost, np.nan, errors), edge_dependent)
+
+
+def _widened(grid: Grid) -> Grid:
+    """The same nodes, and a quarter as many again beyond each edge that is not a bound."""
+    axes, states = {}, grid.states
+    for i in np.flatnonzero(~grid.periodic):
+        n, h = grid.shape[i], grid.spacing[i]
+        room = grid.lo[i] - states.lo[i], states.hi[i] - grid.hi[i]
+        below, above = (math.ceil(min(n / 4, max(gap / h - 1e-9, 0))) for gap in room)
+        axes[states.labels[i]] = grid.lo[i] - below * h, grid.hi[i] + above * h, n + below + above
+    return grid.replace(**axes)

@@ -1,0 +1,76 @@
+"""The limits that are not the problem's own, found by trial on a coarse grid."""
+
+import numpy as np
+
+from octl.core.errors import SolveError, listing
+from octl.core.grid_controls import ControlSet
+from octl.hjb.level import Setting, narrowed
+from octl.hjb.solver import Solver
+from octl.hjb.stationary import ladder
+
+_ATTEMPTS = 6
+# A limit does not bind if moving it changes the values by less than this share, in the mean.
+_UNFELT = 1e-3
+
+
+def calibrate(solver: Solver, setting: Setting) -> Setting:
+    """`setting`, with a range for unbounded controls and a charge that do not shape the answer.
+
+    Raises SolveError if more of a control is always better.
+    """
+    rules = solver.rules
+    if setting.controls.open.any():
+        setting = _ranged(solver, setting)
+    if solver.stationary and not (rules.problem.discount_rate or rules.compulsory):
+        setting = _charged(solver, setting)
+    return setting
+
+
+def _trial(solver: Solver, setting: Setting) -> np.ndarray:
+    return solver.values(ladder(solver.rules.grid)[0], setting, rough=True)[0].values
+
+
+def _charged(solver: Solver, setting: Setting) -> Setting:
+    """Raise the charge for as long as that keeps more paths on the grid."""
+    staying = (_trial(solver, setting) < 0.6 * setting.charge).mean()
+    for _ in range(_ATTEMPTS * (staying < 1)):
+        dearer = setting._replace(charge=8 * setting.charge)
+        more = (_trial(solver, dearer) < 0.6 * dearer.charge).mean()
+        if more < staying + 0.03:
+            break
+        setting, staying = dearer, more
+    return setting
+
+
+def _ranged(solver: Solver, setting: Setting) -> Setting:
+    # Beside a charged edge any range binds, so the trials reflect there instead.
+    def trial(controls: ControlSet) -> np.ndarray:
+        return _trial(solver, setting._replace(controls=controls, reflects=True))
+
+    def differ(a: np.ndarray, b: np.ndarray) -> bool:
+        counted = np.minimum(a, b) < setting.charge / 4
+        return bool(np.abs(a - b)[counted].sum() > _UNFELT * np.abs(b[counted]).sum())
+
+    controls, walled = setting.controls, solver.rules.feasible is not None
+    values = trial(controls)
+    ranges = [controls]
+    # A range stays three times as wide as the coarse grid needs, since a fine one sees more.
+    while len(ranges) < _ATTEMPTS and not differ(
+        trial(narrower := narrowed(ranges[-1], 1 / 3)), values
+    ):
+        ranges.append(narrower)
+    if len(ranges) > 1:
+        return setting._replace(controls=ranges[-2])
+    for attempt in range(_ATTEMPTS):
+        wider = controls.widened(controls.open)
+        before, values = values, trial(wider)
+        if not differ(before, values):
+            return setting._replace(controls=controls if attempt == 0 and not walled else wider)
+        if walled and attempt == 1:
+            return setting._replace(controls=wider)
+        controls = wider
+    names = np.array(controls.space.labels)[controls.open.any(axis=0)]
+    raise SolveError(
+        f"More of {listing(names)} kept lowering the cost, so there may be no optimum. Give it "
+        "bounds, octl.Real(lo, hi), or a cost that grows faster."
+    )

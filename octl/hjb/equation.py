@@ -1,0 +1,214 @@
+"""A problem's Hamilton–Jacobi–Bellman equation, as the update of one node.
+
+∂V/∂s = min_u max_d [ℓ + ∇V·f + ½ tr(σσᵀ ∇²V)] − ρV,   where s is the time to go.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import casadi as ca
+import numpy as np
+
+from octl.core.grid_rules import GridRules
+from octl.core.tracing import Traced
+from octl.hjb.choices import Choices
+from octl.hjb.hamiltonian import Optimum, hamiltonian
+from octl.hjb.stencil import Stencil
+from octl.hjb.stepper import Update
+from octl.native import Formula
+
+
+class Constants(NamedTuple):
+    """What is fixed during one solve, as symbols or as numbers.
+
+    Controls range over [`lo`, `hi`], and values over [`least`, `wall`]; an infeasible node is
+    worth `wall`. `thickening` is added to the target's clauses. No step is longer than `cfl`
+    times a node's own limit.
+    """
+
+    p: Any
+    lo: Any
+    hi: Any
+    rate: Any
+    least: Any
+    wall: Any
+    cfl: Any
+    thickening: Any
+
+
+class Terms(NamedTuple):
+    """f, ℓ and σσᵀ at one place, in the symbols of the players' choices."""
+
+    drift: ca.SX
+    cost: ca.SX
+    covariance: ca.SX
+    controls: Choices
+    disturbances: Choices
+
+    def optimum(self, left: ca.SX, right: ca.SX, second: Callable[[int, int], ca.SX]) -> Optimum:
+        """H for one-sided gradients, and `second(i, j)` = ∂²V/∂xᵢ∂xⱼ."""
+        cost, spread = self.cost, self.covariance
+        for i, j in itertools.combinations_with_replacement(range(left.numel()), 2):
+            if not spread[i, j].is_zero():
+                cost += spread[i, j] * (second(i, j) / (1 + (i == j)))
+        return hamiltonian(self.drift, cost, left, right, self.controls, self.disturbances)
+
+    def pace(self, behind: ca.SX, ahead: ca.SX) -> ca.SX:
+        """One over the longest stable step, for neighbours at distances 1/`behind` and 1/`ahead`."""
+        moving = ca.dot(ca.fabs(self.drift), ca.if_else(self.drift > 0, ahead, behind))
+        spread = ca.fabs(self.covariance) * (behind @ ahead.T)
+        return moving + ca.trace(spread) + ca.sum1(ca.sum2(ca.triu(spread, False))) / 2
+
+
+def terms_of(
+    rules: GridRules,
+    t: ca.SX,
+    x: ca.SX,
+    constants: Constants,
+    tabulate: Callable[[ca.SX], ca.SX] = lambda expression: expression,
+) -> Terms:
+    problem, model = rules.problem, rules.model
+    _, _, u, _, d = model.symbols()
+    at, n = (t, x, u, constants.p, d), x.numel()
+    sigma = ca.reshape(model.noise(*at), -1, n).T if model.noise else ca.SX(n, 1)
+    clauses = []
+    if constraints := problem.constraints:
+        rows = np.flatnonzero(constraints.clauses.reads["u"].any(axis=1)).tolist()
+        clauses = [(constraints.clauses(*at)[k], constraints.equalities[k]) for k in rows]
+    return Terms(
+        tabulate(model.dynamics(*at)),
+        tabulate(problem.running_cost(*at)),
+        tabulate(ca.densify(sigma @ sigma.T)),
+        Choices.of(model.controls, u, (constants.lo, constants.hi), clauses),
+        Choices.of(model.disturbances, d),
+    )
+
+
+class Equation:
+    """The scheme of one `order` for the problem of `rules`, on any grid.
+
+    `edge` gives known values at the grid's edge. With `doom`, the costs are dropped, and the
+    solution is 0 where the constraints can be kept and 1, the value of a wall, where they cannot.
+    """
+
+    def __init__(
+        self, rules: GridRules, order: int, edge: Traced | None = None, *, doom: bool = False
+    ) -> None:
+        self.rules, self.order, self.edge, self.doom = rules, order, edge, doom
+        model, target = rules.model, rules.exact_target
+        m, clauses = model.controls.size, target.output_sizes[0] if target else 0
+        sizes = len(model.p), m, m, 1, 1, 1, 1, clauses
+        self.constants = Constants(*map(ca.SX.sym, Constants._fields, sizes))
+
+    @cached_property
+    def update(self) -> Update:
+        """Its fields are `Level.pinned` and `Level.tempo`."""
+        rules, c = self.rules, self.constants
+        pinned, tempo = ca.SX.sym("pinned"), ca.SX.sym("tempo")
+        stencil = Stencil(rules.grid.ndim, self.order, ca.vertcat(*c))
+        terms = terms_of(rules, stencil.t, stencil.x, c, stencil.tabulate)
+        terms = terms._replace(cost=ca.SX(0)) if self.doom else terms
+        (left, behind), (right, ahead) = (self._side(stencil, side) for side in (-1, 1))
+
+        def second(i: int, j: int) -> ca.SX:
+            if i != j or not rules.exact_target:
+                return stencil.second(i, j)
+            rise, fall = (
+                (self._neighbour(stencil, i, side)[0] - stencil.centre) * density[i]
+                for side, density in ((1, ahead), (-1, behind))
+            )
+            return (rise + fall) * (2 * ahead[i] * behind[i] / (ahead[i] + behind[i]))
+
+        best = terms.optimum(left, right, second)
+        pace = ca.substitute(
+            terms.pace(behind, ahead),
+            ca.vertcat(terms.controls.symbols, terms.disturbances.symbols),
+            ca.vertcat(best.control, best.disturbance),
+        )
+        step = ca.fmin(c.cfl / (pace + c.rate), stencil.dt * tempo)
+
+        def finish(value: ca.SX, t: ca.SX) -> ca.SX:
+            x, fixed = stencil.x, stencil.tabulate
+            # In this order NaN passes, so that it can be reported.
+            value = ca.if_else(value > c.wall, c.wall, ca.if_else(value < c.least, c.least, value))
+            if rules.exact_target:
+                value = ca.if_else(fixed(self._depth(t, x)) >= 0, fixed(self._payoff(t, x)), value)
+                value = ca.if_else(pinned < np.inf, pinned, value)
+            if self.edge:
+                known = ca.SX(0) if self.doom else fixed(self.edge(t, x, c.p))
+                value = ca.if_else(pinned == np.inf, known, value)
+            if rules.feasible:
+                value = ca.if_else(fixed(rules.feasible(t, x, c.p)) >= 0, value, c.wall)
+            return value
+
+        # Where no control is allowed H is infinite, which a step of no length must survive.
+        slope = ca.if_else(best.value > 1e30, 1e30, best.value)
+        return Update(stencil, step * (slope - c.rate * stencil.centre), finish, [pinned, tempo])
+
+    @cached_property
+    def sturdy(self) -> "Equation":
+        """The same at third order or less, which comes to rest even beside a singularity."""
+        if self.order <= 3:
+            return self
+        lower = Equation(self.rules, 3, self.edge, doom=self.doom)
+        lower.motion, lower.nonnegative = self.motion, self.nonnegative
+        return lower
+
+    @cached_property
+    def motion(self) -> Formula:
+        """(t, x, u, d, one over the spacing, p) → the pace, f, the variances, and ℓ."""
+        t, x, *_ = self.rules.model.symbols()
+        terms, density = terms_of(self.rules, t, x, self.constants), ca.SX.sym("density", x.numel())
+        choices = terms.controls.symbols, terms.disturbances.symbols
+        outputs = terms.pace(density, density), terms.drift, ca.diag(terms.covariance), terms.cost
+        return Formula([t, x, *choices, density, self.constants.p], outputs)
+
+    @cached_property
+    def nonnegative(self) -> bool:
+        """Whether the problem is stationary and no cost is below zero, as far as samples show."""
+        rules, model = self.rules, self.rules.model
+        if self.edge or rules.probe.horizon < np.inf or rules.rates.cost.min() < 0:
+            return False
+        costs = np.empty(rules.grid.shape)
+        at = [np.zeros(1), rules.grid.mesh, rules.controls.rest, model.p, model.calm]
+        rules.problem.running_cost.formula.bind(at, [[costs]])()
+        return not ((costs < 0).any() or (rules.terminal_costs() < 0).any())
+
+    def _depth(self, t: ca.SX, x: ca.SX) -> ca.SX:
+        assert self.rules.exact_target
+        return ca.mmin(self.rules.exact_target(t, x, self.constants.p) + self.constants.thickening)
+
+    def _payoff(self, t: ca.SX, x: ca.SX) -> ca.SX:
+        cost = self.rules.problem.terminal_cost
+        return ca.SX(0) if self.doom else cost(t, x, x, self.constants.p)
+
+    def _neighbour(self, stencil: Stencil, i: int, side: int) -> tuple[ca.SX, ca.SX]:
+        """The value one node along axis i, or on the target's boundary if that comes first.
+
+        Also one over the distance to it, in cells. This is Shortley and Weller's treatment, which
+        puts the boundary where it is and not at the nearest node.
+        """
+        t, x = stencil.t, stencil.x
+        stride = ca.SX.zeros(x.numel())
+        stride[i] = side / stencil.density[i]
+        here, there = self._depth(t, x), self._depth(t, x + stride)
+        crosses = ca.logic_and(here < 0, there > 0)
+        nearness = ca.if_else(crosses, ca.fmin(1 - there / here, 1e3), 1)
+        nearness = stencil.tabulate(nearness)
+        payoff = stencil.tabulate(self._payoff(t, x + stride / nearness))
+        return ca.if_else(nearness > 1, payoff, stencil.at((i, side))), nearness
+
+    def _side(self, stencil: Stencil, side: int) -> tuple[ca.SX, ca.SX]:
+        """The gradient towards one side, and one over the distances across which it is taken."""
+        gradient, density = (
+            ca.SX(stencil.right if side > 0 else stencil.left),
+            ca.SX(stencil.density),
+        )
+        for i in range(stencil.ndim if self.rules.exact_target else 0):
+            value, nearness = self._neighbour(stencil, i, side)
+            density[i] *= nearness
+            short = side * (value - stencil.centre) * density[i]
+            gradient[i] = ca.if_else(nearness > 1, short, gradient[i])
+        return gradient, density

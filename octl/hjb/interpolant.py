@@ -1,0 +1,158 @@
+"""Values and one-sided gradients between the nodes, as expressions."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from octl.core.grid import Grid
+from octl.hjb.differences import one_sided
+from octl.hjb.slices import locate
+from octl.native import Table
+
+_MARGIN = 2
+
+
+def extended_shape(grid: Grid) -> tuple[int, ...]:
+    return tuple((np.array(grid.shape) + 2 * _MARGIN + grid.periodic).tolist())
+
+
+def extend(values: np.ndarray, grid: Grid, blocked: np.ndarray | None = None) -> np.ndarray:
+    """`values` with the margin that `Lines` reads: wrapped for angles, otherwise extrapolated.
+
+    The `blocked` nodes beside the others are extrapolated too, so that they do not leak.
+    """
+    result = np.zeros(extended_shape(grid), values.dtype)
+    inner = tuple(slice(_MARGIN, _MARGIN + n) for n in grid.shape)
+    result[inner] = values if blocked is None else filled(values, grid, blocked)
+    for axis, n in enumerate(grid.shape):
+        layers = np.moveaxis(result, axis, 0)
+        if grid.periodic[axis]:
+            layers[:_MARGIN] = layers[n : n + _MARGIN]
+            layers[n + _MARGIN :] = layers[_MARGIN : 2 * _MARGIN + 1]
+            continue
+        for line, k in itertools.product((layers, layers[::-1]), reversed(range(_MARGIN))):
+            line[k] = 3 * (line[k + 1] - line[k + 2]) + line[k + 3]
+    return result
+
+
+def chart_of(grid: Grid, start: int = 0) -> np.ndarray:
+    """Where a grid lies, in space and in a table whose rows from `start` on it fills."""
+    shape = extended_shape(grid)
+    strides = [math.prod(shape[i + 1 :]) for i in range(grid.ndim)]
+    cells = np.array(grid.shape) - ~grid.periodic
+    return np.concatenate([grid.lo, grid.spacing, cells, strides, [start + _MARGIN * sum(strides)]])
+
+
+class Lines:
+    """The values along each axis through x, read from a `table` of extended arrays.
+
+    `chart` is from `chart_of`, and may be a symbol. With `clock` = (t, horizon, count), the table
+    holds that many `Slices`. A point outside the box counts as the nearest point on it.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        chart: Any,
+        periodic: Sequence[bool],
+        x: ca.SX,
+        clock: tuple[ca.SX, float, int] | None = None,
+    ) -> None:
+        n = self._ndim = x.numel()
+        lo, self.spacing, cells, self._strides, start = ca.vertsplit(
+            ca.SX(chart), [0, n, 2 * n, 3 * n, 4 * n, 4 * n + 1]
+        )
+        gap = x - lo
+        for i in np.flatnonzero(periodic):
+            gap[i] -= 2 * math.pi * ca.floor(gap[i] / (2 * math.pi))
+        position = ca.fmin(ca.fmax(gap / self.spacing, 0), cells)
+        self.inside = ca.logic_all(position == gap / self.spacing)
+        below = ca.fmin(ca.floor(position), cells - 1)
+        self._share, self._first = position - below, start + ca.dot(below, self._strides)
+        self._table, self._when = table, clock and locate(*clock)
+        self._slice = len(table) // clock[2] if clock else 0
+        self._node = cache(self._read)
+
+    def linear(self, *moves: tuple[int, int]) -> ca.SX:
+        """The multilinear interpolant at x, moved by whole cells (axis, count)."""
+        return self._blend([dict(moves).get(i, 0) for i in range(self._ndim)], range(self._ndim))
+
+    def value(self) -> ca.SX:
+        """The interpolant, of third order where the values are smooth, and with no overshoot."""
+        total = self.linear()
+        for i, share in enumerate(self._share.nonzeros()):
+            first, second = self._bends(i)
+            limit = ca.if_else(first * second > 0, 2 * ca.fmin(ca.fabs(first), ca.fabs(second)), 0)
+            bend = ((2 - share) * first + (1 + share) * second) / 3
+            total -= share * (1 - share) / 2 * ca.fmin(ca.fmax(bend, -limit), limit)
+        return total
+
+    def gradients(self) -> tuple[ca.SX, ca.SX]:
+        """The gradient from the left and from the right, which differ only near a kink."""
+        sides = []
+        for i, share in enumerate(self._share.nonzeros()):
+            line = self._line(i, range(-2, 4))
+            below, above = (ca.vcat(one_sided(line[k : k + 5])) for k in (0, 1))
+            sides.append((below + share * (above - below)) / self.spacing[i])
+        return ca.hcat(sides)[0, :].T, ca.hcat(sides)[1, :].T
+
+    def second(self, i: int, j: int) -> ca.SX:
+        """∂²V/∂xᵢ∂xⱼ."""
+        if i == j:
+            below, above = self._bends(i)
+            bend = below + self._share[i] * (above - below)
+        else:
+            bend = sum(a * b * self.linear((i, a), (j, b)) for a in (1, -1) for b in (1, -1)) / 4
+        return bend / (self.spacing[i] * self.spacing[j])
+
+    def _bends(self, i: int) -> tuple[ca.SX, ca.SX]:
+        a, b, c, d = self._line(i, range(-1, 3))
+        return a - 2 * b + c, b - 2 * c + d
+
+    def _line(self, i: int, places: range) -> list[ca.SX]:
+        others = [j for j in range(self._ndim) if j != i]
+        return [self._blend([k * (j == i) for j in range(self._ndim)], others) for k in places]
+
+    def _blend(self, offset: list[int], axes: Sequence[int]) -> ca.SX:
+        if not axes:
+            return self._node(tuple(offset))
+        further = [k + (j == axes[0]) for j, k in enumerate(offset)]
+        below, above = self._blend(offset, axes[1:]), self._blend(further, axes[1:])
+        return below + self._share[axes[0]] * (above - below)
+
+    def _read(self, offset: tuple[int, ...]) -> ca.SX:
+        index = self._first + ca.dot(ca.SX(offset), self._strides)
+        if not self._when:
+            return self._table[index]
+        k, share = self._when
+        later, earlier = (self._table[index + (k + j) * self._slice] for j in (0, 1))
+        return later + share * (earlier - later)
+
+
+def filled(values: np.ndarray, grid: Grid, blocked: np.ndarray) -> np.ndarray:
+    """`values`, continued a few layers into the `blocked` nodes.
+
+    The highest straight continuation is taken, so that no wall looks like a way out.
+    """
+    if not blocked.any():
+        return values
+    known = np.where(blocked, np.nan, values)
+    for _ in range(grid.ndim + _MARGIN):
+        holes = np.nonzero(np.isnan(known))
+        best = np.full((2, len(holes[0])), np.nan)
+        for (i, n), side in itertools.product(enumerate(grid.shape), (1, -1)):
+            places = (holes[i] + k * side for k in (1, 2))
+            near, far = (
+                known[
+                    (*holes[:i], at % n if grid.periodic[i] else at.clip(0, n - 1), *holes[i + 1 :])
+                ]
+                for at in places
+            )
+            np.fmax(best, [2 * near - far, near], out=best)
+        known[holes] = np.where(np.isnan(best[0]), best[1], best[0])
+    return np.where(np.isnan(known), values, known)

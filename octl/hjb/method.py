@@ -1,0 +1,163 @@
+"""The Hamilton–Jacobi–Bellman equation, solved on a grid."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import one_of, positive, require_memory
+from octl.core.errors import ModelError, SolveError, TooLargeError, UnsupportedError, listing
+from octl.core.features import Feature
+from octl.core.grid import Grid
+from octl.core.grid_rules import GridRules
+from octl.core.method import Method, Solution
+from octl.core.problem import Problem
+from octl.core.tracing import scalar, trace
+from octl.hjb.calibration import calibrate
+from octl.hjb.differences import ORDERS
+from octl.hjb.equation import Equation
+from octl.hjb.laws import laws
+from octl.hjb.level import Setting
+from octl.hjb.limits import check_defined, check_noise, too_late
+from octl.hjb.slices import MEMORY, slices_bytes
+from octl.hjb.solution import HJBSolution
+from octl.hjb.solver import Solver
+from octl.hjb.stepper import stepper_bytes
+
+_FEWEST_NODES = 4
+_REFINEMENTS = 8
+
+
+class HJB(Method):
+    """Solves ρV − ∂V/∂t = min_u max_d [ℓ + ∇V·f + ½ tr(σσᵀ∇²V)] on `grid`, by upwind differences.
+
+    It takes a `Problem` or a `Reachability`, and derives the optimal u and d from the model.
+
+    | Setting | |
+    |---|---|
+    | `order` | 1, 3 or 5: of the one-sided differences, which are WENO above 1 |
+    | `tol` | refine the grid until the solution's `interior_error` is at most this |
+    | `edge` | a function of `t, x, p`: known values where a path can leave the grid |
+    | `precision` | "single" or "double"; by default double for a `Problem` |
+    | `cfl` | each step's share, at most 1, of the longest that is stable |
+    | `memory` | about how many bytes to spend on the time slices of a finite horizon |
+
+    Without `edge`, a path that leaves the grid pays a charge that none would choose, or with
+    noise is reflected. Raises TooLargeError at once if the grid would not fit in memory, and
+    SolveError if the values do not settle or `tol` cannot be met.
+    """
+
+    supports = frozenset(Feature) - {
+        *(Feature.PHASES, Feature.MDP, Feature.ENVIRONMENT, Feature.LOG, Feature.DISCRETE_TIME),
+        *(Feature.FREE_PARAMETERS, Feature.FINAL_STATE, Feature.BOUNDARY, Feature.INTEGRALS),
+    }
+
+    grid: Grid
+    _: KW_ONLY
+    order: int = 5
+    tol: float | None = None
+    edge: Any = None
+    precision: str | None = None
+    cfl: float = 0.9
+    memory: float = MEMORY
+
+    def __post_init__(self) -> None:
+        if not isinstance(grid := self.grid, Grid):
+            raise ModelError(f"HJB takes an octl.Grid first, not {grid!r}.")
+        if few := [
+            k for k, n in zip(grid.states.labels, grid.shape, strict=True) if n < _FEWEST_NODES
+        ]:
+            raise ModelError(f"HJB needs at least {_FEWEST_NODES} nodes along {listing(few)}.")
+        if isinstance(self.order, bool) or self.order not in ORDERS:
+            raise ModelError(f"`order` must be 1, 3 or 5, not {self.order!r}.")
+        if positive("cfl", self.cfl) > 1:
+            raise ModelError(f"`cfl` is {self.cfl:g}, but steps are stable only up to 1.")
+        if self.precision is not None:
+            one_of("`precision`", self.precision, ("single", "double"))
+        tol = None if self.tol is None else positive("tol", self.tol)
+        self._set(order=int(self.order), tol=tol, memory=positive("memory", self.memory))
+
+    def check(self, statement: Any) -> None:
+        super().check(statement)
+        if Feature.REACHABILITY in statement.features:
+            return
+        if (
+            Feature.TIME_VARYING in statement.features
+            and Feature.FINITE_HORIZON not in statement.features
+        ):
+            raise UnsupportedError(
+                "HJB cannot handle dependence on time without a fixed, finite horizon. Give one, "
+                "or make time a state."
+            )
+        pushes = statement.model.disturbances
+        wide = ~pushes.periodic & np.isinf(pushes.hi - pushes.lo)
+        if wide.any():
+            raise UnsupportedError(
+                f"HJB plays against the worst disturbance, so {listing(np.array(pushes.labels)[wide])} "
+                "needs bounds: octl.Real(lo, hi)."
+            )
+
+    def run(self, statement: Any) -> Solution:
+        if Feature.REACHABILITY in statement.features:
+            from octl.hjb.reach import solve_reachability
+
+            return solve_reachability(statement, self)
+        solution = self._once(statement)
+        return solution if self.tol is None else self._refine(solution, self.tol)
+
+    def prepare(self, problem: Problem, order: int) -> tuple[Solver, Setting]:
+        """A solver for `problem`, and the first guess at its setting."""
+        rules, signature = GridRules(problem, self.grid), problem.model.signature("t x p")
+        edge = None if self.edge is None else trace(self.edge, "edge", signature, scalar)
+        setting = Setting(rules.controls, rules.charge, rules.reflects, self.cfl, self._dtype)
+        return Solver(Equation(rules, order, edge), self.memory), setting
+
+    @property
+    def _dtype(self) -> type:
+        return np.float32 if self.precision == "single" else np.float64
+
+    def _once(self, problem: Problem) -> HJBSolution:
+        size, finite = self.grid.size, Feature.FINITE_HORIZON in problem.features
+        working = stepper_bytes(self.grid.shape, self.order, self._dtype) + 40 * size
+        slices = slices_bytes(size, self.memory) if finite else 0
+        require_memory(working + slices, f"HJB on {self.grid!r}", "Use fewer nodes.")
+        solver, setting = self.prepare(problem, self.order)
+        check_defined(solver.rules)
+        check_noise(solver.equation)
+        answer = solver.solve(self.grid, calibrate(solver, setting))
+        value, policy = laws(answer)
+        values, setting = np.where(answer.lost, np.inf, answer.values), answer.level.setting
+        if (latest := too_late(solver.rules, values, policy)) < math.inf:
+            value, values[values > latest] = laws(answer, latest)[0], np.inf
+        values.flags.writeable = False
+        return HJBSolution(
+            problem=problem,
+            # Traced, since a Python function could not be saved.
+            method=self.replace(edge=solver.equation.edge),
+            values=values,
+            value=value,
+            policy=policy,
+            order=answer.level.equation.order,
+            charge=setting.charge,
+            control_range=np.array([setting.controls.lo, setting.controls.hi]),
+        )
+
+    def _refine(self, solution: HJBSolution, tol: float) -> HJBSolution:
+        """Halve the spacing until the error is small enough."""
+        cause = f"after {_REFINEMENTS} refinements"
+        for _ in range(_REFINEMENTS):
+            if (error := solution.interior_error) is not None and error <= tol:
+                return solution
+            grid = solution.grid
+            try:
+                finer = self.replace(grid=grid.resized(2 * np.array(grid.shape) - ~grid.periodic))
+                solution = finer._once(solution.problem)
+            except TooLargeError:
+                cause = "and a finer grid would not fit in memory"
+                break
+        raise SolveError(
+            f"The error on {solution.grid!r} is {solution.interior_error}, above tol = {tol:g}, "
+            f"{cause}. Raise `tol`.",
+            solution,
+        )

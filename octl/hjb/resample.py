@@ -1,0 +1,52 @@
+"""Values carried from one grid to another, to sixth order where they are smooth."""
+
+import numpy as np
+
+from octl.core.grid import Grid
+from octl.core.variables import wrap
+
+_POINTS = 6
+
+
+def resample(values: np.ndarray, source: Grid, target: Grid, *, smooth: bool = True) -> np.ndarray:
+    """`values` on `source`, at the nodes of `target`. Nodes beyond its box take the edge's value.
+
+    Interpolation is linear near kinks and jumps, and everywhere unless `smooth`.
+    """
+    for axis, (n, wraps) in enumerate(zip(source.shape, source.periodic, strict=True)):
+        places, middle = target.axes[axis], (source.lo[axis] + source.hi[axis]) / 2
+        if target.periodic[axis]:
+            places = middle + wrap(places - middle)
+        position = (places - source.lo[axis]) / source.spacing[axis]
+        position = position.round(9) % n if wraps else position.round(9).clip(0, n - 1)
+        lines = np.moveaxis(values, axis, -1)
+        if (position % 1).any():
+            lines = _between(lines, position, bool(wraps), smooth and n >= _POINTS)
+        else:
+            lines = lines[..., position.astype(int)]
+        values = np.moveaxis(lines, -1, axis)
+    return np.ascontiguousarray(values)
+
+
+def halved(grid: Grid) -> Grid:
+    """The same box with about twice the spacing, but no fewer than five nodes an axis."""
+    return grid.resized([max((n + 1) // 2, min(n, 5)) for n in grid.shape])
+
+
+def _between(lines: np.ndarray, position: np.ndarray, wraps: bool, smooth: bool) -> np.ndarray:
+    def lagrange(count: int) -> np.ndarray:
+        n, first = lines.shape[-1], np.floor(position).astype(int) - (count // 2 - 1)
+        first = first if wraps else first.clip(0, n - count)
+        total = np.zeros((*lines.shape[:-1], len(position)), lines.dtype)
+        for k in range(count):
+            others = np.delete(np.arange(count), k)
+            weights = ((position - first)[:, None] - others) / (k - others)
+            total += lines[..., (first + k) % n] * weights.prod(axis=1).astype(lines.dtype)
+        return total
+
+    linear = lagrange(2)
+    if smooth:
+        cubic, quintic = lagrange(4) - linear, lagrange(_POINTS) - linear
+        # Where the values are smooth, each correction is far smaller than the one before.
+        linear += np.where(np.abs(quintic - cubic) <= np.abs(cubic) / 16, quintic, 0)
+    return linear

@@ -1,0 +1,84 @@
+"""HJB against closed forms: values, closed loops, error estimates and orders.
+
+Run `python -m tests.benchmarks.study_hjb [NAME ...]` from the root of the repository.
+"""
+
+import sys
+import time
+
+import numpy as np
+
+import octl
+from tests.bridge import problems as shared
+from tests.hjb import problems as own
+
+# A case, the nodes on each axis, a start, and settings.
+CASES = {
+    "regulator": (lambda: shared.regulator(0), 101, [1, -0.5], {}),
+    "discounted": (shared.regulator, 101, [1, -0.5], {}),
+    "noisy-regulator": (shared.noisy_regulator, 101, [1, -0.5], {}),
+    "terminal-cost": (own.terminal, 101, [1, 0.5], {}),
+    "two-masses": (shared.two_masses, 25, [0.5, -0.5, 0.25, 1], {}),
+    "cubic": (shared.cubic, 101, [2], {}),
+    "rotated-cubics": (own.rotated_cubics, 101, [1, 0.5], {}),
+    "minimum-time": (shared.minimum_time, 201, [1, 0], {}),
+    "obstacle": (shared.obstacle, 101, [-1.5, 0], {}),
+    "escape": (shared.escape, 101, [0], {}),
+    "noisy-escape": (shared.noisy_escape, 101, [0], {}),
+    "bound": (own.bounded_line, 101, [0], {}),
+    "merton": (own.merton, 101, [1], {"edge": -2 * np.sqrt(8 / 0.13)}),
+}
+
+
+def solved(case, nodes, **settings):
+    """The solution, the true errors at its nodes, and the nodes of the inner box."""
+    grid = case.grid(nodes)
+    solution, x = octl.solve(case.problem, octl.HJB(grid, **settings)), grid.nodes
+    exact = case.exact(x)
+    finite = np.isfinite(exact) & np.isfinite(solution.values)
+    errors = np.abs(np.subtract(solution.values, exact, where=finite, out=exact * np.nan))
+    centred = x - (grid.lo + grid.hi) / 2
+    inner = np.abs(centred).max(axis=-1) <= case.inner * (1 + 1e-9)
+    return solution, errors, inner & finite
+
+
+def values(name):
+    make, nodes, start, settings = CASES[name]
+    case, started = make(), time.process_time()
+    solution, errors, inner = solved(case, nodes, **settings)
+    seconds, exact = time.process_time() - started, case.exact(solution.grid.nodes)
+    noisy = case.problem.model.noise is not None
+    runs = octl.simulate(
+        case.problem, solution.policy, initial=[start] * (400 if noisy else 1), paths=False, rng=0
+    )
+    print(
+        f"{name:16} {seconds:5.2f} s  inner error {errors[inner].mean():.1e}"
+        f" ({errors[inner].mean() / np.abs(exact[inner]).mean():.1e} of V)"
+        f"  estimated/true: inner {solution.error_map[inner].mean() / errors[inner].mean():.2g},"
+        f" all {solution.error / np.nanmean(errors):.2g}"
+        f"  edge {solution.edge_dependent.mean():.0%}  order {solution.order}"
+        f"  closed loop {runs.accrued.mean():.4f} ± {runs.accrued.std() / len(runs) ** 0.5:.3f}"
+        f" for {case.exact(np.array(start, float)):.4f}, {np.mean(runs.status == 'ok'):.0%} ok"
+    )
+
+
+def boat():
+    problem, places, times = own.boat()
+    solution = octl.solve(problem, octl.HJB(octl.Grid(problem.model, 101)))
+    runs = octl.simulate(problem, solution.policy, initial=places)
+    print("boat: exact", times, "values", solution.value(places), "closed loop", runs.cost)
+
+
+def orders():
+    for name in ("cubic", "rotated-cubics"):
+        for order in (1, 3, 5):
+            results = (solved(CASES[name][0](), n, order=order) for n in (51, 101, 201))
+            means = np.array([errors[inner].mean() for _, errors, inner in results])
+            print(f"{name}, order {order}: errors {means}, orders {-np.diff(np.log2(means))}")
+
+
+if __name__ == "__main__":
+    np.set_printoptions(precision=4)
+    others = {"boat": boat, "orders": orders}
+    for name in sys.argv[1:] or [*CASES, *others]:
+        others[name]() if name in others else values(name)
