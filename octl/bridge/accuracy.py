@@ -47,7 +47,7 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     exact = isinstance(bridge.method, Planner) and (bridge.method.tol or 0) <= 1e-6
     try:
         default = solution.values if exact and not own else solved(grid).values
-        half = solved(_halved(grid))
+        half = solved(halved(grid))
         coarse = wide = half.value(nodes)
         if (wider := _widened(half.grid)).shape != half.grid.shape:
             wide = solved(wider, dt=half.dt, actions=half.actions).value(nodes)
@@ -62,7 +62,7 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     # If each halving of the spacing divides the error by r, the error is the last change / (r − 1).
     ratio = 2.0
     try:
-        before = gap(coarse, solved(_halved(half.grid)).value(nodes))
+        before = gap(coarse, solved(halved(half.grid)).value(nodes))
         middle = counted & interior(grid, 0.5)
         ratio = float(np.clip(_mean(before, middle) / (_mean(refining, middle) or 1), 1.3, 2.8))
     except (SolveError, ModelError):
@@ -77,7 +77,8 @@ def _mean(values: np.ndarray, where: np.ndarray) -> float:
     return float(chosen.mean()) if chosen.size else 0.0
 
 
-def _halved(grid: Grid) -> Grid:
+def halved(grid: Grid) -> Grid:
+    """The same box with about half as many cells along each axis."""
     return grid.resized([max((n + 1) // 2, 2) for n in grid.shape])
 
 

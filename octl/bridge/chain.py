@@ -174,7 +174,7 @@ class Chain:
         if rules.problem.horizon != math.inf or rules.problem.discount_rate:
             return False
         return resting_nodes(
-            rules, actions_for(rules, None, 125) if self.adaptive else self.actions
+            rules, actions_for(rules, None, 49) if self.adaptive else self.actions
         ).ravel()
 
     @cached_property

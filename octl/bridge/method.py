@@ -1,11 +1,13 @@
 """Any MDP planner or learner, run on a continuous problem."""
 
+import contextlib
 from dataclasses import KW_ONLY, field
 from typing import Any
 
 import casadi as ca
 import numpy as np
 
+from octl.bridge.accuracy import halved
 from octl.bridge.chain import SUPPORTED, Chain, require_stationary_or_finite
 from octl.bridge.review import charge_is_low, hopeless, pressed_ends
 from octl.bridge.solution import BridgeSolution
@@ -23,7 +25,7 @@ from octl.core.problem import Problem
 from octl.mdp import ModifiedPolicyIteration, Planner
 from octl.native import Formula, Table
 
-_ATTEMPTS = 6
+_ATTEMPTS, _FEW_NODES = 6, 40_000
 
 
 class Bridge(Method):
@@ -108,12 +110,13 @@ class Bridge(Method):
 
     def _settle(self, rules: GridRules) -> Sweep:
         """Solve, and again while the answer presses on a limit that is not the problem's own."""
-        start = self.start and self.start(self.grid.nodes, outside="clip").ravel()
         planned, free = isinstance(self.method, Planner), self.actions is None
         # A lattice that is fine enough would be too large with several controls or many states.
-        large = rules.model.controls.size > 1 or self.grid.ndim > 2
+        adaptive = planned and free and (rules.model.controls.size > 1 or self.grid.ndim > 2)
+        guess = self.start or (self._coarse_value(rules) if adaptive else None)
+        start = guess and guess(self.grid.nodes, outside="clip").ravel()
         for _ in range(_ATTEMPTS):
-            chain = Chain(rules, self.actions, self.dt, self.weights, planned and free and large)
+            chain = Chain(rules, self.actions, self.dt, self.weights, adaptive)
             sweep = Sweep(chain, self.method, start)
             if not planned:
                 return sweep
@@ -128,6 +131,13 @@ class Bridge(Method):
             else "The values kept growing, so they may be infinite. Add a `discount_rate`.",
             sweep.costs,
         )
+
+    def _coarse_value(self, rules: GridRules) -> Value | None:
+        """On a large grid, the answer of one half as fine, if that has an answer."""
+        if self.grid.size > _FEW_NODES and Feature.FINITE_HORIZON not in rules.problem.features:
+            with contextlib.suppress(SolveError, ModelError):
+                return Bridge(halved(self.grid), dt=self.dt).run(rules.problem).value
+        return None
 
 
 def _greedy_policy(chain: Chain, value: Value) -> Policy:

@@ -29,11 +29,16 @@ class Sweep:
     def __init__(self, chain: Chain, method: Method, start: np.ndarray | None = None) -> None:
         self.chain, self.rules, self.planned = chain, chain.rules, isinstance(method, Planner)
         self._method, self.iterations = method, 0
+        self._idle = chain.actions[self.rules.controls.by_effort(chain.actions)[0]]
         if self.planned and chain.steps and (chain.varying or chain.adaptive):
             self._backwards(chain.steps)
             return
-        self._solve(chain.mdp(), start)
-        self.costs, self.controls = -_by_time(self.answer, "values"), self.controls_of(self.answer)
+        if chain.adaptive and start is not None:
+            self._offer(np.tile(self._idle, (len(start), 1)), start)
+        else:
+            self._solve(chain.mdp(), start)
+            self.costs = -_by_time(self.answer, "values")
+            self.controls = self.controls_of(self.answer)
         if chain.adaptive:
             self._adapt()
 
@@ -41,7 +46,7 @@ class Sweep:
         """What a solution or checkpoint chose, (times, S, controls); at terminal nodes, least."""
         listed, chosen = self.chain.actions, _by_time(answer, "actions")
         controls = listed[chosen] if offered is None else offered[np.arange(len(offered)), chosen]
-        controls[:, self._terminal] = listed[self.rules.controls.by_effort(listed)[0]]
+        controls[:, self._terminal] = self._idle
         return controls
 
     @cached_property
@@ -80,21 +85,25 @@ class Sweep:
     def _propose(self, later: np.ndarray, k: int) -> np.ndarray:
         """The best control at each node at step k, (S, controls), given the next step's costs."""
         chain, grid = self.chain, self.chain.grid
+        later = np.where(later < np.inf, later, self.rules.charge)
         value = self.rules.value(np.where(self._infeasible(k + 1), np.inf, later))
         controls = np.empty((*grid.shape, chain.actions.shape[1]))
         policy = lookahead(self.rules, value, chain.step)
         policy.formula.bind([np.array([k * chain.dt]), grid.mesh], [controls])()
         return controls.reshape(grid.size, -1)
 
+    def _offer(self, kept: np.ndarray, costs: np.ndarray) -> None:
+        """Solve with two actions at each node: `kept`, and the best against `costs`."""
+        offered = np.stack([kept, self._propose(costs, 0)], axis=1)
+        self._solve(self.chain.stage(0, offered), costs)
+        self.costs, self.controls = (
+            -self.answer.values[None],
+            self.controls_of(self.answer, offered),
+        )
+
     def _adapt(self) -> None:
         for _ in progress("Bridge", range(_MOST_ROUNDS)):
-            before = self.costs[0]
-            offered = np.stack([self.controls[0], self._propose(before, 0)], axis=1)
-            self._solve(self.chain.stage(0, offered), before)
-            self.costs, self.controls = (
-                -self.answer.values[None],
-                self.controls_of(self.answer, offered),
-            )
+            self._offer(self.controls[0], before := self.costs[0])
             now, before = (np.minimum(v, self.rules.charge) for v in (self.costs[0], before))
             # Each node counts by its own size, so that the charge at the edge does not decide.
             sizes = np.abs(now) + np.quantile(np.abs(now), 0.1) + 1e-300
