@@ -1,5 +1,17 @@
 """Nonlinear programs, solved by IPOPT."""
 
+from octl.nlp.assembly import COST, Assembly, Block, Outcome
+from octl.nlp.element import Element, evaluate
 from octl.nlp.ipopt import Point, Program, Result
 
-__all__ = ["Point", "Program", "Result"]
+__all__ = [
+    "COST",
+    "Assembly",
+    "Block",
+    "Element",
+    "Outcome",
+    "Point",
+    "Program",
+    "Result",
+    "evaluate",
+]

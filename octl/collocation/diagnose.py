@@ -1,0 +1,205 @@
+"""Why a solve failed, in the user's names."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from octl.collocation.estimate import Estimate
+from octl.collocation.path import Path
+from octl.collocation.transcription import Phase, Transcription
+from octl.core.errors import listing
+from octl.core.problem import Problem
+from octl.core.space import labels_of
+from octl.core.variables import Free
+from octl.nlp import Outcome, evaluate
+
+if TYPE_CHECKING:
+    from octl.collocation.method import Collocation
+
+_ROOT_ADVICE = (
+    "np.sqrt, np.hypot, np.linalg.norm and fractional powers have no derivative at zero, and a "
+    "root or logarithm has no value below it. Use octl.norm(v) for a length that may vanish, "
+    "bound the variable away from the bad value, or pass a `guess` that avoids it."
+)
+
+
+class _Breach(NamedTuple):
+    weight: float
+    text: str
+
+
+def explain_failure(transcription: Transcription, outcome: Outcome, paths: Sequence[Path]) -> str:
+    """What IPOPT could not meet, where, by how much, and which limits were in the way."""
+    result, several = outcome.result, len(paths) > 1
+    breaches, limits = [], []
+    for k, (phase, path) in enumerate(zip(transcription.phases, paths, strict=True)):
+        where = f" in phase {k + 1}" * several
+        if undefined := _undefined(phase, outcome):
+            return f"Collocation cannot go on{where}: {undefined}.\n{_ROOT_ADVICE}"
+        breaches += [b._replace(text=b.text + where) for b in _breaches(phase, path, outcome)]
+        limits += [text + where for text in _limits_reached(phase, path)]
+    for row, label in transcription.links:
+        off = abs(result.constraints[row])
+        breaches.append(_Breach(abs(outcome.excess[row]), f"{label} is off by {off:.3g}"))
+    breaches.sort(reverse=True)
+    worst = [b.text for b in breaches[:4] if b.weight > max(1e-6, 1e-3 * breaches[0].weight)]
+    lines = [f"Collocation found no solution: the optimiser {result.reason}."]
+    if worst and result.status != "Diverging_Iterates":
+        lines += ["At its nearest,", *(f"  {text}" for text in worst)]
+        lines += ["These limits stand in the way:"] * bool(limits) + [f"  {t}" for t in limits[:8]]
+        lines.append("Relax a limit or allow more time; if it can be done, pass a closer `guess`.")
+    else:
+        lines.append(
+            f"The cost had reached {result.cost:.3g}. If it has no lower limit, bound or penalise "
+            "the controls. Kinks and jumps (abs, sign, where) at the optimum also stop it: smooth "
+            "them, or state each side as a phase."
+        )
+    return "\n".join(lines)
+
+
+def explain_stall(
+    estimates: Sequence[Estimate], error: float, size: float, method: "Collocation", rounds: int
+) -> str:
+    """Which error refinement could not bring within the tolerance."""
+    found = [(error / size / 1e3, "the cost")]
+    for e in estimates:
+        problem, mesh = e.problem, e.path.mesh
+        labels = problem.model.states.labels
+        clauses = (
+            [f"`{text}`" for text in problem.constraints.labels] if problem.constraints else []
+        )
+        kinds = [
+            (e.strays, [f"the dynamics of `{label}`" for label in labels]),
+            (e.breaches, [f"the bound on `{label}`" for label in labels] + clauses),
+            (
+                np.column_stack([e.cost, e.gap])[:, None] / size,
+                ["the cost"]
+                + [f"the choice of `{label}`" for label in problem.model.controls.labels],
+            ),
+        ]
+        for errors, names in kinds:
+            k, j, i = np.unravel_index(errors.argmax(), errors.shape)
+            time = e.path.times(mesh.breaks[k] + e.s[j] * mesh.widths[k])
+            found.append((errors.max(), f"{names[i]} near t = {time:.4g}"))
+    return (
+        f"Collocation did not reach tol = {method.tol:g} in {rounds} rounds of refinement and "
+        f"max_nodes = {method.max_nodes:,}. The cost's relative error is about {error / size:.1e}, "
+        f"and the worst part is {max(found)[1]}.\nThe problem may have no optimum: a control that "
+        "enters linearly needs bounds. Else smooth or split at any jump, or loosen `tol`."
+    )
+
+
+def _result_names(problem: Problem) -> tuple[list[str], list[str]]:
+    """Of the results of `Stage.path`, and of `Stage.ends` up to its path constraints."""
+    clauses, boundary, target = (
+        [f"`{label}`" for label in chosen.labels] if chosen else []
+        for chosen in (problem.constraints, problem.boundary, problem.target)
+    )
+    dynamics = [f"the dynamics of `{label}`" for label in problem.model.states.labels]
+    integrals = [f"`integrals[{i}]`" for i in range(len(problem.integrals))]
+    return ["`running_cost`", *dynamics, *integrals, *clauses], [
+        "`terminal_cost`",
+        *boundary,
+        *target,
+    ]
+
+
+def _all_names(phase: Phase) -> tuple[list[str], list[str]]:
+    path, ends = _result_names(phase.setup.problem)
+    chosen = phase.setup.stage.on_states
+    along = [name for name, on in zip(path[len(path) - len(chosen) :], chosen, strict=True) if on]
+    return path, ends + along * 2
+
+
+def _undefined(phase: Phase, outcome: Outcome) -> str | None:
+    """The first value or needed derivative that is not a finite number."""
+    if outcome.result.status != "Invalid_Number_Detected":
+        return None
+    model, stage = phase.setup.problem.model, phase.setup.stage
+    states, free = model.states.labels, [labels_of(model.p_layout)[i] for i in stage.free]
+    variables = [*states, *model.controls.labels, *free, "t"], [*states, *states, *free, "t0", "t"]
+    for block, names, labels in zip(
+        (phase.path, phase.ends), _all_names(phase), variables, strict=True
+    ):
+        element, inputs = block.element, outcome.inputs[block]
+        bad = ~np.isfinite(evaluate(element.values, inputs, block.p)[0])
+        rows, columns = map(np.array, element.jacobian.sparsity_out(0).get_triplet())
+        steep = ~np.isfinite(evaluate(element.jacobian, inputs, block.p)[0])
+        for i in range(element.results if not steep.any() and not bad.any() else 0):
+            seeds = np.tile(np.eye(element.results)[i], (len(inputs), 1))
+            steep[:, rows == i] = ~np.isfinite(
+                evaluate(element.hessian, inputs, block.p, seeds)[0]
+            ).all(axis=1)[:, None]
+        if not bad.any() and not steep.any():
+            continue
+        point = (bad if bad.any() else steep).any(axis=1).argmax()
+        row = bad[point].argmax() if bad.any() else rows[steep[point]][0]
+        slots = [j for j in columns[(rows == row) & (steep[point] | bad.any())] if j < len(labels)]
+        at = ", ".join(f"`{labels[j]}` = {inputs[point, j]:.4g}" for j in slots)
+        what = "the value" if bad.any() else "a derivative"
+        return (
+            f"{what} of {names[row]} is NaN or infinite at t = {inputs[point, len(labels) - 1]:.4g}"
+            + f", where {at}" * bool(at)
+        )
+    return None
+
+
+def _breaches(phase: Phase, path: Path, outcome: Outcome) -> Iterator[_Breach]:
+    names, end_names = _all_names(phase)
+    values, excess, mesh = outcome.result.constraints, np.abs(outcome.excess), path.mesh
+    times, problem = path.times(mesh.nodes), phase.setup.problem
+    for name, rows in zip(names[1:], phase.dynamics.T, strict=False):
+        off = np.abs(values[rows])
+        text = (
+            f"{name} are off by {off.sum():.3g} in all, most at t = {times[1 + off.argmax()]:.4g}"
+        )
+        yield _Breach(excess[rows].sum(), text)
+    for name, rows in zip(names[::-1], phase.constraints.T[::-1], strict=False):
+        j = excess[rows].argmax()
+        text = f"{name} is off by {abs(values[rows[j]]):.3g} at t = {times[mesh.points[j]]:.4g}"
+        yield _Breach(excess[rows].sum(), text)
+    starts = (
+        len(end_names) - 2 * phase.setup.stage.on_states.sum(),
+        len(end_names) - phase.setup.stage.on_states.sum(),
+    )
+    for slot, row in zip(phase.end_slots, phase.conditions, strict=True):
+        time = times[0 if starts[0] <= slot < starts[1] else -1]
+        yield _Breach(
+            excess[row], f"{end_names[slot]} is off by {abs(values[row]):.3g} at t = {time:.4g}"
+        )
+    for i, (row, (_, lo, hi)) in enumerate(zip(phase.integrals, problem.integrals, strict=True)):
+        yield _Breach(
+            excess[row], f"`integrals[{i}]` is {values[row]:.6g}, not in [{lo:g}, {hi:g}]"
+        )
+
+
+def _limits_reached(phase: Phase, path: Path) -> Iterator[str]:
+    problem, stage, _, _, scales = phase.setup
+    model, times = problem.model, path.times(path.mesh.nodes)
+    values = np.hstack([path.x, path.mesh.on_nodes(path.u)])
+    labels = [*model.states.labels, *model.controls.labels]
+    for side, word in (("lo", "lower"), ("hi", "upper")):
+        bounds = np.append(getattr(model.states, side), getattr(model.controls, side))
+        for i, on in enumerate((np.abs(values - bounds) < 1e-4 * scales.sizes[: len(labels)]).T):
+            if on[1:-1].any():
+                yield f"`{labels[i]}` is at its {word} bound, {bounds[i]:g}, {_during(times, on)}"
+        for i in stage.free:
+            if np.isclose(path.p[i], bound := getattr(model.p_box, side)[i], rtol=1e-4, atol=0):
+                yield f"`{labels_of(model.p_layout)[i]}` is at its {word} bound, {bound:g}"
+    pulls = np.abs(path.on_constraints) * scales.path[len(scales.path) - len(stage.caps) :]
+    for i, on in enumerate((pulls > 1e-3 * phase.assembly.cost_scale).T):
+        if on.any() and problem.constraints and not stage.equalities[i]:
+            yield f"`{problem.constraints.labels[i]}` binds {_during(times[path.mesh.points], on)}"
+    horizon = problem.horizon
+    if problem.final:
+        yield f"`final` prescribes {listing(problem.final)}"
+    if not isinstance(horizon, Free) or path.duration > horizon.hi * (1 - 1e-4):
+        yield f"`horizon` allows only {path.duration:.4g}"
+
+
+def _during(times: np.ndarray, on: np.ndarray) -> str:
+    runs = [list(run) for active, run in groupby(range(len(on)), on.__getitem__) if active]
+    spans = [f"[{times[run[0]]:.3g}, {times[run[-1]]:.3g}]" for run in runs]
+    return f"for t in {', '.join(spans[:3])}{', …' * (len(spans) > 3)}"

@@ -1,0 +1,79 @@
+"""An infinite horizon, as a finite one that is long enough."""
+
+import math
+
+import numpy as np
+
+from octl.collocation.guess import whole_steps
+from octl.collocation.mesh import Mesh
+from octl.collocation.path import Path
+from octl.collocation.transcription import Setup
+from octl.core.checks import require_memory
+from octl.core.errors import SolveError
+from octl.core.features import Feature
+from octl.core.problem import Problem
+from octl.nlp import evaluate
+
+_PATIENCE = 7
+
+
+class Tail:
+    """Judges what lies beyond a path's end by how its last two quarters' costs fall off.
+
+    `cost` is the latest estimate, and stays 0 for a problem whose horizon is not infinite.
+    """
+
+    def __init__(self, problem: Problem, tol: float) -> None:
+        self.endless, self.tol, self.cost, self._stalls = problem.horizon == math.inf, tol, 0.0, 0
+        # A cost that depends on time may come back, and then only the discount is a safe guide.
+        varying = problem.discount_rate and Feature.TIME_VARYING in problem.features
+        self._least = -math.log(tol) / problem.discount_rate if varying else 0
+
+    def lengthened(self, setup: Setup, size: float) -> Setup | None:
+        """The same phase over a longer time, or None if its tail is small enough."""
+        path, problem = setup.guess, setup.problem
+        if not self.endless:
+            return None
+        assert isinstance(path, Path)
+        mesh, inputs = (
+            path.mesh,
+            path.inputs(np.linspace(0.5, 1, 64, endpoint=False), setup.stage.free),
+        )
+        running = np.abs(evaluate(setup.stage.path.values, inputs, path.p)[0][:, 0]) / 128
+        third, fourth = running.reshape(2, -1).sum(axis=1)
+        ratio = min(fourth / third, 0.99) if third else 0.0
+        self.cost = fourth * max(ratio / (1 - ratio), 1)
+        excess = self.cost / (self.tol * size / 3)
+        if excess <= 1 and path.duration >= self._least:
+            return None
+        self._stalls += ratio > 0.9 and not problem.discount_rate
+        if self._stalls > _PATIENCE:
+            raise SolveError(
+                f"The cost is still growing at t = {path.duration:.3g}, where it has reached "
+                f"{path.cost:.3g}, so over an infinite horizon it may have no limit. Give a "
+                "`discount_rate`, make the running cost zero where the system can rest, or pass "
+                "a `guess` that gets there."
+            )
+        factor = 1.2 + math.log(max(excess, 1)) / -math.log(max(ratio, 1e-3)) / 2.5
+        duration = whole_steps(problem, max(min(factor, 3) * path.duration, self._least))
+        share = path.duration / duration
+        curves = {
+            name: (curve := getattr(path, name)).replace(breaks=share * curve.breaks)
+            for name in ("state", "control", "costate", "mesh")
+        }
+        if dt := problem.model.dt:
+            mesh = stepped(round(duration / dt), setup.stage.m)
+        else:
+            count = 3 if mesh.scheme == "radau" else math.ceil(len(mesh.degrees) * (1 / share - 1))
+            breaks = np.append(share * mesh.breaks, np.linspace(share, 1, count + 1)[1:])
+            degrees, orders = (
+                np.concatenate([a, *[a[-1:]] * count]) for a in (mesh.degrees, mesh.orders)
+            )
+            mesh = Mesh(mesh.scheme, breaks, degrees, orders, np.pad(mesh.movable, (0, count)))
+        return setup._replace(guess=path.replace(duration=duration, **curves), mesh=mesh)
+
+
+def stepped(steps: int, controls: int) -> Mesh:
+    """The mesh of a discrete-time model."""
+    require_memory(2e3 * steps, f"A horizon of {steps:,} steps", "Use a longer `dt`.")
+    return Mesh.plain("shooting", np.linspace(0, 1, steps + 1), 1, np.zeros(controls, int))

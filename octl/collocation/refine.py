@@ -1,0 +1,168 @@
+"""The next mesh: higher degrees where the solution is smooth, and breaks where it is not."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from octl.collocation.estimate import Estimate
+from octl.collocation.mesh import Mesh
+from octl.collocation.path import Path
+from octl.collocation.switching import Arcs
+from octl.core.piecewise import Piecewise
+
+_HIGHEST_DEGREE = 10
+_NARROWEST = 1e-11
+
+
+class _Piece(NamedTuple):
+    start: float
+    degree: int
+    parent: int
+    movable: bool
+
+
+def refined(estimate: Estimate, tol: float, size: float, spent: float) -> tuple[Mesh, Path]:
+    """A better mesh, and the path to start from on it.
+
+    `size` is what the cost's tolerance is relative to. `spent` is the sum of all intervals'
+    relative errors in cost; if it is within `tol`, only local errors are worked on.
+    """
+    e, mesh = estimate, estimate.path.mesh
+    share = tol / (2 * len(mesh.degrees)) if spent > tol else tol
+    arcs = Arcs(e, e.gap / size > share / max(e.stage.m, 1))
+    gap = (e.gap * (mesh.orders == 0)).sum(axis=1)
+    summed = np.maximum((e.cost + gap) / size, e.drift) / share
+    pieces = []
+    for k, degree in enumerate(mesh.degrees.tolist()):
+        cuts, degrees = _plan(e, k, degree, tol, summed[k])
+        if arcs.split[k].any() and not cuts:
+            cuts = _crossings(e, k, arcs.split[k]) or [0.5]
+            degrees *= len(cuts) + 1
+        starts = mesh.breaks[k] + mesh.widths[k] * np.array([0, *cuts])
+        movable = [arcs.movable[k]] + [False] * len(cuts)
+        pieces += map(_Piece, starts.tolist(), degrees, [k] * len(degrees), movable)
+    for time, *_ in arcs.switches:
+        near = max((piece for piece in pieces if piece.start <= time), key=lambda p: p.start)
+        pieces.append(near._replace(start=time, movable=True))
+    pieces = _without_slivers(sorted(pieces))
+
+    starts, degrees, parents, movable = map(np.array, zip(*pieces, strict=True))
+    orders = arcs.orders[parents]
+    # With two points to spare, a singular control cannot exploit the discretisation.
+    degrees = np.maximum(
+        degrees, np.where(orders.any(axis=1), orders.max(axis=1, initial=0) + 2, 1)
+    )
+    starts[0], movable[0] = 0, False
+    new = Mesh(mesh.scheme, np.append(starts, 1), degrees, orders, np.append(movable, False))
+    return new, _with_switches(e.path, new, arcs)
+
+
+def thinned(mesh: Mesh) -> Mesh:
+    """Every other break, and all that are movable."""
+    keep = (np.arange(len(mesh.breaks)) % 2 == 0) | mesh.movable
+    keep[-1] = True
+    firsts = np.flatnonzero(keep[:-1])
+    degrees, orders = (np.maximum.reduceat(a, firsts) for a in (mesh.degrees, mesh.orders))
+    return Mesh(mesh.scheme, mesh.breaks[keep], degrees, orders, mesh.movable[keep])
+
+
+def _plan(e: Estimate, k: int, degree: int, tol: float, summed: float) -> tuple[list, list]:
+    """Where to cut interval k, as fractions of it, and the degrees of the parts."""
+    inner, breach = max(e.state[k] / tol, summed), e.violation[k] / tol
+    excess = max(inner, breach)
+    if excess <= 1:
+        return [], [degree]
+    rough, spots = e.tail
+    if max(e.state[k], min(summed * tol, e.drift[k])) > 3e-3 and (cuts := _towards_layer(e, k)):
+        return cuts, [degree] * (len(cuts) + 1)
+    junctions = _crossings(e, k, e.path.mesh.orders[k] == 0)
+    if any(0.02 < cut < 0.98 for cut in junctions):
+        return junctions, _shared_out(junctions, degree)
+    sample, row = np.unravel_index(e.breaches[k].argmax(), e.breaches.shape[1:])
+    on_states = row < e.stage.n or (e.stage.on_states & ~e.stage.equalities)[row - e.stage.n]
+    if breach > 1 and on_states or e.riding[k] and e.state[k] <= tol:
+        spot = e.s[sample].clip(0.1, 0.9) if breach > 1 else 0.5
+        cuts = [spot] if excess < 30 else [spot * 0.7, spot, spot + 0.3 * (1 - spot)]
+        return cuts, _shared_out(cuts, min(degree, 5))
+    if rough[k] and not junctions:
+        around = e.s[[max(spots[k] - 1, 0), min(spots[k] + 1, len(e.s) - 1)]]
+        cuts = [cut for cut in around.tolist() if 0 < cut < 1]
+        return cuts, _shared_out(cuts, degree)
+    parts, degree = _smooth(degree, excess, tol)
+    cuts = sorted([*np.arange(1, parts) / parts, *junctions])
+    return cuts, _shared_out(cuts, degree) if junctions else [degree] * parts
+
+
+def _smooth(degree: int, excess: float, tol: float) -> tuple[int, int]:
+    """The fewest nodes that should do, if the error is (width / radius)^(degree + 1)."""
+    error = min(excess * tol, 0.1)
+    ratio, goal = error ** (1 / (degree + 1)), error / min(excess, 1e7) / 10
+    options = [
+        (math.ceil(ratio / goal ** (1 / (d + 1))), d)
+        for d in range(degree, max(min(degree + 4, _HIGHEST_DEGREE), degree) + 1)
+    ]
+    parts, degree = min(options, key=lambda option: option[0] * (option[1] + 1))
+    return min(parts, 4), degree
+
+
+def _shared_out(cuts: list[float], degree: int) -> list[int]:
+    """Degrees for the parts of an interval: the narrower, the lower."""
+    return [max(round(degree * min(2 * w, 1) ** 0.3), 3) for w in np.diff([0, *cuts, 1])]
+
+
+def _towards_layer(e: Estimate, k: int) -> list[float]:
+    """Cuts that close in on an end of interval k, if the states change mostly there."""
+    mesh = e.path.mesh
+    x = e.path.x[mesh.firsts[k] : mesh.firsts[k + 1] + 1] / e.scales.sizes[: e.stage.n]
+    steps = np.abs(np.diff(x, axis=0)).max(axis=1)
+    graded = [1 / 125, 1 / 25, 1 / 5]
+    if len(steps) > 3 and steps[0] > 0.4 * steps.sum():
+        return graded
+    if len(steps) > 3 and steps[-1] > 0.4 * steps.sum():
+        return [1 - cut for cut in graded[::-1]]
+    return []
+
+
+def _crossings(e: Estimate, k: int, controls: np.ndarray) -> list[float]:
+    """Where in interval k the Hamiltonian's minimiser meets or leaves a limit, if only twice."""
+    found = []
+    for i in np.flatnonzero(controls):
+        slope, curvature = e.slope[k, :, i], np.maximum(e.curvature[k, :, i], 0)
+        down, up = (room[k, :, i] for room in e.room)
+        pushes = [slope - curvature * down, -slope - curvature * up] if curvature.any() else [slope]
+        for push in pushes:
+            j = np.flatnonzero((push[1:] * push[:-1] < 0) & np.isfinite(push[1:] * push[:-1]))
+            if len(j) <= 2:
+                found += (e.s[j] + np.diff(e.s)[j] * push[j] / (push[j] - push[j + 1])).tolist()
+    return sorted(cut for cut in found if 1e-5 < cut < 1 - 1e-5)
+
+
+def _without_slivers(pieces: list[_Piece]) -> list[_Piece]:
+    kept: list[_Piece] = []
+    for piece in pieces:
+        if kept and piece.start - kept[-1].start < _NARROWEST:
+            kept[-1] = piece._replace(movable=piece.movable or kept[-1].movable)
+        elif piece.start < 1 - _NARROWEST:
+            kept.append(piece)
+    return kept
+
+
+def _with_switches(path: Path, mesh: Mesh, arcs: Arcs) -> Path:
+    """`path` with each mixed stretch of control replaced by its switch."""
+    if not arcs.switches:
+        return path
+    s = mesh.nodes[mesh.points] - 1e-13
+    u, old = path.control(s), path.mesh.breaks
+    for time, i, before, after, start, end in arcs.switches:
+        inside = (s > old[start]) & (s < old[end])
+        u[inside, i] = np.where(s[inside] < time, before, after)
+    control: Piecewise = mesh.curve(u)
+    return path.replace(control=control)
+
+
+def split(mesh: Mesh, parts: int) -> Mesh:
+    """Each interval in equal parts, with no break movable."""
+    starts = mesh.breaks[:-1, None] + np.outer(mesh.widths, np.arange(parts) / parts)
+    degrees, orders = (np.repeat(a, parts, axis=0) for a in (mesh.degrees, mesh.orders))
+    return Mesh(mesh.scheme, np.append(starts, 1), degrees, orders, np.zeros(starts.size + 1, bool))

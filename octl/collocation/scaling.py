@@ -1,0 +1,148 @@
+"""Typical sizes of everything, found in ways that do not depend on the units."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from octl.collocation.path import Path, Sketch
+from octl.collocation.stage import Stage
+from octl.core.problem import Problem
+from octl.nlp import Element, evaluate
+
+_STEPS = np.logspace(-13, 13, 27)
+_SPREAD = np.array([0.03, 0.3, 0.5, 0.7, 0.97])
+
+
+class Scales(NamedTuple):
+    """The sizes of x, u and q, end to end; their floors; and the sizes of the elements' results.
+
+    `cost` is what the tolerance on the cost is relative to, and `typical` is how much the cost
+    changes when the variables change by their sizes.
+    """
+
+    sizes: np.ndarray
+    floors: np.ndarray
+    path: np.ndarray
+    ends: np.ndarray
+    typical: float
+    cost: float
+
+
+def first_scales(problem: Problem, stage: Stage, sketch: Sketch) -> Scales:
+    """From what the statement and the guess show, carried through the dynamics to the rest."""
+    model, n, m = problem.model, stage.n, stage.m
+    lo, hi = _limits(problem, stage, model.states, model.controls)
+    width = hi - lo
+    span = np.diff(_limits(problem, stage, model.states.span, model.controls.span), axis=0)[0]
+    sizes = _extent(sketch.inputs(np.linspace(0, 1, 41), stage.free)[:, :-3], n, 1e-2)
+    # Bounds on states are often far too loose to go by.
+    stated = np.isfinite(span) & ((span < width) | (np.arange(len(span)) >= n))
+    stated[n + m :] &= sizes[n + m :] == 0
+    sizes = np.where(stated, np.maximum(sizes, span / 2), sizes)
+    sizes[:n][model.states.periodic] = 1
+
+    base, responses = _responses(stage, sketch)
+    blind = np.zeros(len(sizes), bool)
+    while (unknown := sizes == 0).any():
+        needed = _needed(responses[:, :, 1:], (sizes[:n] + base[1:]) * ~unknown[:n])
+        caused = np.zeros(len(sizes))
+        caused[:n] = base[1:] + _at(responses[~unknown, :, 1:], sizes[~unknown]).sum(axis=0)
+        caused[caused < 1e-9 * needed] = 0  # Mere rounding, such as cos(π/2).
+        found = np.where(needed * caused > 0, np.sqrt(needed * caused), needed + caused)
+        if not found[unknown].any():
+            found = _needed(responses[:, :, :1], base[:1])
+        if not found[unknown].any():
+            last = np.flatnonzero(unknown)[-1]
+            found[last], blind[last] = 1, True
+        sizes[unknown] = np.where(width > 0, np.minimum(found, width), found)[unknown]
+    needed = _needed(responses[n:, :, 1:], sizes[:n] + base[1:])
+    sizes[n:] = np.where(needed > 0, np.minimum(sizes[n:], 1e3 * needed), sizes[n:])
+    return _complete(stage, sketch, sizes, sizes * (1e-9 if blind.any() else 1e-4))
+
+
+def next_scales(stage: Stage, path: Path, old: Scales) -> Scales:
+    """From a solution."""
+    values = (path.x, path.mesh.on_nodes(path.u), np.tile(path.p[stage.free], (len(path.x), 1)))
+    sizes = _extent(np.hstack(values), stage.n, 1e-3)
+    # What stayed at zero has no size of its own.
+    sizes = np.where(sizes > 1e-7 * old.sizes, np.maximum(sizes, old.floors), old.sizes)
+    scales = _complete(stage, path, sizes, old.floors)
+    steps = _end_steps(stage, path, sizes)
+    terminal = variation(stage.ends, path.ends(stage.free), path.p, steps, 1e-6)[0]
+    # A constant part, such as the Earth's radius in a height, must not loosen the tolerance.
+    whole = np.abs(path.accrued[:, 0]).sum() + terminal
+    return scales._replace(cost=max(min(abs(path.cost), whole), whole / 100))
+
+
+def variation(
+    element: Element, inputs: np.ndarray, p: np.ndarray, sizes: np.ndarray, step: float
+) -> np.ndarray:
+    """How much each result changes, on average over `inputs`, as each input moves by its size.
+
+    It is a secant over `step` times the size, since a derivative may be zero or NaN.
+    """
+    moves = np.vstack([np.zeros(inputs.shape[1]), step * np.eye(len(sizes), inputs.shape[1])])
+    moves[1:] *= sizes[:, None]
+    moved = (inputs[:, None] + moves).reshape(-1, inputs.shape[1])
+    values = evaluate(element.values, moved, p)[0].reshape(len(inputs), len(moves), -1)
+    return _finite(np.abs(values[:, 1:] - values[:, :1])).sum(axis=1).mean(axis=0) / step
+
+
+def _complete(stage: Stage, sketch: Sketch, sizes: np.ndarray, floors: np.ndarray) -> Scales:
+    inputs, steps = sketch.inputs(_SPREAD, stage.free), _end_steps(stage, sketch, sizes)
+    path = variation(stage.path, inputs, sketch.p, sizes, 0.1)
+    path += _finite(np.abs(evaluate(stage.path.values, inputs, sketch.p)[0])).mean(axis=0)
+    ends = variation(stage.ends, sketch.ends(stage.free), sketch.p, steps, 0.1)
+    typical = path[0] + ends[0]
+    path, ends = (np.where(part > 0, part, 1) for part in (path, ends))
+    return Scales(sizes, floors, path, ends, typical, typical)
+
+
+def _end_steps(stage: Stage, sketch: Sketch, sizes: np.ndarray) -> np.ndarray:
+    x, q = sizes[: stage.n], sizes[stage.n + stage.m :]
+    return np.concatenate([x, x, q, [0, sketch.duration]])
+
+
+def _extent(values: np.ndarray, states: int, least: float) -> np.ndarray:
+    """The range of each state, if it has one, and the magnitude of everything else."""
+    sizes, ranges = np.abs(values).max(axis=0), np.ptp(values, axis=0)
+    moves = (ranges > 1e-9 * sizes) & (np.arange(len(sizes)) < states)
+    return np.where(moves, np.maximum(ranges, least * sizes), sizes)
+
+
+def _limits(problem: Problem, stage: Stage, *boxes: object) -> np.ndarray:
+    q = np.array(problem.model.p_box)[:, stage.free]
+    return np.hstack([*(np.array([box.lo, box.hi]) for box in boxes), q])  # type: ignore[attr-defined]
+
+
+def _responses(stage: Stage, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
+    """Δ·|ℓ, f| at the guess, and its largest change, (variables, steps, 1 + n), for each step."""
+    inputs, rows = sketch.inputs(np.array([0.3, 0.7]), stage.free), 1 + stage.n
+    base = evaluate(stage.path.values, inputs, sketch.p)[0][:, :rows]
+    responses = []
+    for j in range(inputs.shape[1] - 3):
+        moved = np.tile(inputs, (len(_STEPS), 2, 1, 1))
+        moved[..., j] += np.outer(_STEPS, [1, -1])[..., None]
+        values = evaluate(stage.path.values, moved.reshape(-1, inputs.shape[1]), sketch.p)[0]
+        change = values[:, :rows].reshape(len(_STEPS), 2, *base.shape) - base
+        responses.append(_finite(np.abs(change)).max(axis=(1, 2)))
+    return _finite(np.abs(base)).mean(axis=0), np.maximum.accumulate(responses, axis=1)
+
+
+def _needed(responses: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The least step in each variable that changes some result as `wanted`, or 0 if none does."""
+    most = responses[:, -1]
+    goal = np.minimum(wanted, most / 2)  # A sine never changes by more than 2.
+    k = (responses >= goal[:, None]).argmax(axis=1)
+    steps = _STEPS[k] * np.maximum(goal / np.take_along_axis(responses, k[:, None], 1)[:, 0], 0.1)
+    return _finite(np.where((wanted > 0) & (most > wanted / 100), steps, np.inf).min(axis=1))
+
+
+def _at(responses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each variable's response to a step of its own size."""
+    k = np.clip(np.searchsorted(_STEPS, sizes * 1.001) - 1, 0, None)
+    return responses[np.arange(len(k)), k] * (sizes / _STEPS[k])[:, None]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0)

@@ -1,0 +1,311 @@
+"""Phases on meshes, as one nonlinear program."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octl.collocation.costates import costate_curve
+from octl.collocation.mesh import Mesh
+from octl.collocation.path import Path, Sketch
+from octl.collocation.scaling import Scales, variation
+from octl.collocation.schemes import samples
+from octl.collocation.stage import Stage, link_element, shared, upper_limits
+from octl.core.phases import Phases
+from octl.core.piecewise import Piecewise
+from octl.core.problem import Problem
+from octl.core.space import labels_of
+from octl.core.variables import Free
+from octl.nlp import COST, Assembly, Outcome, evaluate
+
+
+class Setup(NamedTuple):
+    """One phase, ready to transcribe. If `guess` is a `Path`, its multipliers are used too."""
+
+    problem: Problem
+    stage: Stage
+    guess: Sketch
+    mesh: Mesh
+    scales: Scales
+
+
+class Transcription:
+    """The program for all the phases. `links` holds the rows, with their labels, of each join."""
+
+    def __init__(self, statement: Phases, setups: Sequence[Setup], cost_scale: float) -> None:
+        # At this scale each node's share of the cost, and so each multiplier, is near 1.
+        self.assembly = Assembly(cost_scale / sum(len(setup.mesh.nodes) for setup in setups))
+        self.phases: list[Phase] = []
+        self.links: list[tuple[Any, str]] = []
+        chosen: dict[str, int] = {}
+        for setup in setups:
+            self.phases.append(Phase(self.assembly, setup, chosen, self.phases[-1:]))
+        for join in range(len(setups) - 1):
+            self._link(statement, join)
+
+    def _link(self, statement: Phases, join: int) -> None:
+        before, after = self.phases[join : join + 2]
+        labels, guess = after.setup.problem.model.states.labels, after.setup.guess
+        sizes = [phase.setup.scales.sizes[: phase.n] for phase in (before, after)]
+        where = f"between phases {join + 1} and {join + 2}"
+        for i, j in statement.continuous(join):
+            costate = guess.costate(0.0)[j] if isinstance(guess, Path) else 0
+            row = self.assembly.rows(0, 0, max(sizes[0][i], sizes[1][j]), costate)
+            self.assembly.linear.append((row, [before.x[-1, i], after.x[0, j]], [1, -1]))
+            self.links.append((row, f"the continuity of `{labels[j]}` {where}"))
+        if not (link := statement.links[join]):
+            return
+        block = self.assembly.block(link_element(link.clauses), 1, np.zeros(1))
+        states = np.concatenate([[after.knots[0]], before.x[-1], after.x[0]])
+        block.constants[0, len(states) :] = guess.p[:-1]
+        at = np.hstack([guess.start, before.setup.guess.state(1.0), guess.state(0.0), guess.p[:-1]])
+        free = len(states) + after.setup.stage.free
+        block.constants[0, free] = 0
+        block.read(0, np.append(np.arange(len(states)), free), np.append(states, after.q))
+        steps = np.hstack([guess.duration, *sizes])
+        scale = variation(block.element, at[None], block.p, steps, 0.1)[1:]
+        rows = self.assembly.rows(0, upper_limits(link), np.where(scale > 0, scale, 1))
+        block.write(rows, 0, 1 + np.arange(len(rows)))
+        self.links += [(r, f"`{text}` {where}") for r, text in zip(rows, link.labels, strict=True)]
+
+
+class Phase:
+    """One phase's unknowns and rows; each attribute that names some holds their indices."""
+
+    def __init__(
+        self, assembly: Assembly, setup: Setup, chosen: dict[str, int], earlier: list["Phase"]
+    ) -> None:
+        self.assembly, self.setup, self.n, self.m = assembly, setup, setup.stage.n, setup.stage.m
+        self.old = setup.guess if isinstance(setup.guess, Path) else None
+        self.p = shared(setup.problem)
+        self.path = assembly.block(setup.stage.path, len(setup.mesh.points), self.p)
+        self.ends = assembly.block(setup.stage.ends, 1, self.p)
+        self._add_times(earlier)
+        self._add_parameters(chosen)
+        self._add_states()
+        self._add_controls()
+        self._add_dynamics()
+        self._add_path_conditions()
+        self._add_end_conditions()
+
+    def _add_times(self, earlier: list["Phase"]) -> None:
+        """An arc runs from knot to knot. Its duration is an unknown, so it cannot turn negative."""
+        problem, _, guess, mesh, _ = self.setup
+        add, total, horizon = self.assembly, guess.duration, problem.horizon
+        lo, hi = (horizon.lo, horizon.hi) if isinstance(horizon, Free) else (total, total)
+        self.corners = mesh.breaks[[0, *np.flatnonzero(mesh.movable[1:-1]) + 1, -1]]
+        shares = np.diff(self.corners)
+        if len(shares) == 1:
+            self.durations = add.unknowns([total], lo, hi, total)
+        else:
+            # An arc that grew without limit would outgrow its mesh.
+            longest = np.where(shares < 0.25, (3 * shares + 0.02) * total, np.inf)
+            self.durations = add.unknowns(shares * total, 0, longest, np.sqrt(shares) * total)
+            add.linear.append((add.rows(lo, hi, total), self.durations, 1))
+        self.timetabled: bool = lo == hi and all(phase.timetabled for phase in earlier)
+        times = guess.times(self.corners)
+        first = earlier[0].knots[-1] if earlier else add.unknowns(0, 0, 0, 1)
+        play = 0 if self.timetabled and len(shares) == 1 else np.inf
+        later = add.unknowns(times[1:], times[1:] - play, times[1:] + play, total)
+        self.knots = np.append(first, later)
+        terms = np.column_stack([later, self.knots[:-1], self.durations])
+        add.linear.append((add.rows(0, 0, np.full(len(later), total))[:, None], terms, [1, -1, -1]))
+
+        self.arcs = np.searchsorted(self.corners, mesh.breaks[:-1], side="right") - 1
+        self.shares = mesh.widths / shares[self.arcs]
+        arcs, points = self.arcs[mesh.owners], np.arange(len(mesh.points))
+        along = (mesh.nodes[mesh.points] - self.corners[arcs]) / shares[arcs]
+        slot = self.path.element.size - 3
+        self.path.read(points, slot, self.knots[arcs])
+        self.path.read(points, slot, self.durations[arcs], along)
+        self.path.read(points, slot + 1, self.durations[arcs])
+        self.path.constants[:, -1] = self.shares[mesh.owners]
+        self.ends.read(0, self.ends.element.size - np.array([2, 1]), self.knots[[0, -1]])
+
+    def _add_parameters(self, chosen: dict[str, int]) -> None:
+        problem, stage, guess, mesh, scales = self.setup
+        (lo, hi), labels = problem.model.p_box, labels_of(problem.model.p_layout)
+        for i, size in zip(stage.free, scales.sizes[self.n + self.m :], strict=True):
+            if labels[i] in chosen:
+                self.assembly.linear.append(
+                    (self.assembly.rows(lo[i], hi[i], size), chosen[labels[i]], 1)
+                )
+            else:
+                chosen[labels[i]] = self.assembly.unknowns(guess.p[i], lo[i], hi[i], size)
+        self.q = np.array([chosen[labels[i]] for i in stage.free], int)
+        slots = np.arange(len(self.q))
+        self.path.read(np.arange(len(mesh.points))[:, None], self.n + self.m + slots, self.q)
+        self.ends.read(0, 2 * self.n + slots, self.q)
+
+    def _add_states(self) -> None:
+        problem, _, guess, mesh, scales = self.setup
+        states, old = problem.model.states, self.old
+        lo, hi = (np.tile(end, (len(mesh.nodes), 1)) for end in (states.lo, states.hi))
+        for node, box in ((0, problem.initial_box), (-1, problem.final_box)):
+            lo[node], hi[node] = np.maximum(lo[node], box.lo), np.minimum(hi[node], box.hi)
+        multipliers = 0
+        if old:
+            inside = _moved(old.on_states[1:-1], old.mesh.nodes[1:-1], mesh.nodes[1:-1])
+            multipliers = np.vstack([old.on_states[:1], inside, old.on_states[-1:]])
+        self.x = self.assembly.unknowns(
+            guess.state(mesh.nodes), lo, hi, scales.sizes[: self.n], multipliers
+        )
+        slots = np.arange(self.n)
+        self.path.read(np.arange(len(mesh.points))[:, None], slots, self.x[mesh.points])
+        self.ends.read(0, np.array([slots, self.n + slots]), self.x[[0, -1]])
+
+    def _add_controls(self) -> None:
+        problem, _, guess, mesh, scales = self.setup
+        controls, s = problem.model.controls, mesh.nodes[mesh.points]
+        # A point on a break belongs to the earlier interval under Radau, else to the later.
+        values = guess.control(s + (-1e-13 if mesh.scheme == "radau" else 1e-13))
+        multipliers = self._carried("on_controls", self.m)
+        self.controls = []
+        for i in range(self.m):
+            points, columns, weights = mesh.control_map(i)
+            start = np.bincount(columns, weights * values[points, i]) / np.bincount(
+                columns, weights
+            )
+            pull = np.bincount(columns, weights * multipliers[points, i])
+            size = scales.sizes[self.n + i]
+            unknowns = self.assembly.unknowns(start, controls.lo[i], controls.hi[i], size, pull)
+            self.path.read(points, self.n + i, unknowns[columns], weights)
+            spread = weights * mesh.weights[points]
+            self.controls.append(
+                (points, unknowns[columns], spread / np.bincount(columns, spread)[columns])
+            )
+
+    def _add_dynamics(self) -> None:
+        _, _, _, mesh, scales = self.setup
+        add, old, slots = self.assembly, self.old, np.arange(self.n)
+        if old and old.mesh is mesh:
+            multipliers = old.on_dynamics
+        else:
+            multipliers = old.costate(mesh.nodes[1:]) if old else np.zeros((len(mesh.nodes) - 1, 1))
+        self.dynamics = add.rows(0, 0, scales.sizes[: self.n], multipliers)
+        self.weights = np.zeros(len(mesh.nodes))
+        for table, k, nodes in mesh.groups():
+            i, j = np.nonzero(table.differences)
+            values = -table.differences[i, j, None]
+            add.linear.append((self.dynamics[nodes[:, i]], self.x[nodes[:, j]], values))
+            i, j = np.nonzero(table.slopes)
+            points, values = nodes[:, j] - mesh.points[0], self.shares[k, None] * table.slopes[i, j]
+            rows = self.dynamics[nodes[:, i]]
+            self.path.write(rows, points[..., None], 1 + slots, values[..., None])
+            np.add.at(self.weights, nodes, self.shares[k, None] * table.weights)
+        self.weights = self.weights[mesh.points]
+
+    def _add_path_conditions(self) -> None:
+        problem, stage, _, mesh, scales = self.setup
+        points, count = np.arange(len(mesh.points))[:, None], len(problem.integrals)
+        slots = np.arange(1 + self.n, self.path.element.results)
+        lo, hi = np.reshape([integral[1:] for integral in problem.integrals], (count, 2)).T
+        multipliers = self.old.on_integrals if self.old else 0
+        self.integrals = self.assembly.rows(lo, hi, scales.path[slots[:count]], multipliers)
+        rows, results = np.append(COST, self.integrals), np.append(0, slots[:count])
+        self.path.write(rows, points, results, self.weights[:, None])
+        multipliers = self._carried("on_constraints", len(stage.equalities))
+        upper = upper_limits(problem.constraints)
+        self.constraints = self.assembly.rows(0, upper, scales.path[slots[count:]], multipliers)
+        self.path.write(self.constraints, points, slots[count:])
+
+    def _add_end_conditions(self) -> None:
+        problem, stage, _, mesh, scales = self.setup
+        upper = upper_limits(problem.boundary, problem.target)
+        along = upper_limits(problem.constraints)[stage.on_states]
+        # An end that is not a point still owes the constraints on states.
+        owed = [mesh.points[0] > 0, mesh.points[-1] < len(mesh.nodes) - 1]
+        used = np.append(np.ones(len(upper), bool), np.repeat(owed, len(along)))
+        self.end_slots = 1 + np.flatnonzero(used)
+        upper = np.concatenate([upper, along, along])[used]
+        multipliers = self.old.on_ends[self.end_slots] if self.old else 0
+        self.conditions = self.assembly.rows(0, upper, scales.ends[self.end_slots], multipliers)
+        self.ends.write(np.append(COST, self.conditions), 0, np.append(0, self.end_slots))
+
+    def _carried(self, name: str, count: int) -> np.ndarray:
+        """The guess's multipliers at the new points."""
+        mesh, old = self.setup.mesh, self.old
+        if not old:
+            return np.zeros((len(mesh.points), count))
+        return _moved(getattr(old, name), old.mesh.nodes[old.mesh.points], mesh.nodes[mesh.points])
+
+    def read(self, outcome: Outcome) -> Path:
+        """This phase's part of the outcome."""
+        _, stage, _, mesh, _ = self.setup
+        n, result, p = self.n, outcome.result, self.p.copy()
+        z, on_z, on_g = result.x, result.bound_multipliers, result.multipliers
+        inputs, seeds = outcome.inputs[self.path], outcome.seeds[self.path]
+        ends, on_ends = outcome.inputs[self.ends], outcome.seeds[self.ends]
+        p[stage.free], x, u = z[self.q], z[self.x], inputs[:, n : n + self.m]
+        durations = np.maximum(z[self.durations], 1e-13 * self.setup.guess.duration)
+        if len(durations) > 1:
+            breaks = np.append(0, np.cumsum(self.shares * durations[self.arcs]))
+            mesh = mesh.replace(breaks=breaks / breaks[-1])
+        values = (
+            evaluate(stage.path.values, inputs, p)[0]
+            * durations.sum()
+            / durations[self.arcs[mesh.owners], None]
+        )
+        on_controls = np.zeros(u.shape)
+        for i, (points, unknowns, spread) in enumerate(self.controls):
+            on_controls[:, i] = np.bincount(points, on_z[unknowns] * spread)
+        pulls = evaluate(stage.path.adjoint, inputs, p, seeds)[0]
+        end_pulls = evaluate(stage.ends.adjoint, ends, p, on_ends)[0]
+        masses = np.hstack(
+            [on_z[self.x], mesh.on_nodes(on_g[self.constraints][:, stage.on_states])]
+        )
+        return Path(
+            start=z[self.knots[0]],
+            duration=durations.sum(),
+            p=p,
+            state=self._state_curve(mesh, x, inputs, values[:, 1 : 1 + n]),
+            control=mesh.curve(u),
+            mesh=mesh,
+            x=x,
+            u=u,
+            accrued=mesh.totals(values[:, [0, *range(1 + n, 1 + n + len(self.integrals))]]),
+            terminal_cost=evaluate(stage.ends.values, ends, p)[0][0, 0],
+            costate=costate_curve(mesh, on_g[self.dynamics], pulls[:, :n], self._held(masses)),
+            on_dynamics=on_g[self.dynamics],
+            on_constraints=on_g[self.constraints],
+            on_controls=on_controls,
+            on_states=on_z[self.x],
+            on_ends=on_ends[0],
+            on_integrals=on_g[self.integrals],
+            sensitivity=np.nansum(pulls[:, -len(p) :], axis=0) + end_pulls[0, -len(p) :],
+        )
+
+    def _held(self, masses: np.ndarray) -> np.ndarray:
+        """At which nodes a constraint on the states bears some load."""
+        stage, scales = self.setup.stage, self.setup.scales
+        clauses = scales.path[len(scales.path) - len(stage.on_states) :][stage.on_states]
+        loads = np.abs(masses) @ np.append(scales.sizes[: self.n], clauses)
+        return loads > 1e-4 * self.assembly.cost_scale
+
+    def _state_curve(
+        self, mesh: Mesh, x: np.ndarray, inputs: np.ndarray, slopes: np.ndarray
+    ) -> Piecewise:
+        if mesh.scheme == "radau" or self.setup.problem.model.dt:
+            return mesh.curve(x, at_nodes=True)
+        if mesh.scheme != "shooting":
+            slopes = slopes[mesh.firsts]
+            return Piecewise.hermite(mesh.breaks, x[mesh.firsts], slopes[:-1], slopes[1:])
+        # Shorter shots from the same start give the states in between.
+        s, fit, _ = samples(7)
+        shots = np.repeat(inputs[:, None], len(s), axis=1)
+        shots[..., -1] *= s
+        changes = evaluate(self.setup.stage.flow, shots.reshape(-1, inputs.shape[1]), self.p)[0]
+        return Piecewise(
+            mesh.breaks, fit @ (x[:-1, None] + changes.reshape(len(inputs), len(s), -1))
+        )
+
+
+def _moved(multipliers: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Multipliers at the times `old`, shared out among the times `new` with their sum kept."""
+    moved = np.zeros((len(new), multipliers.shape[1]))
+    if len(old) and len(new):
+        edges = [np.concatenate([[0], (s[1:] + s[:-1]) / 2, [1]]) for s in (old, new)]
+        for i in np.flatnonzero(multipliers.any(axis=0)):
+            total = np.append(0, multipliers[:, i].cumsum())
+            moved[:, i] = np.diff(np.interp(edges[1], edges[0], total))
+    return moved

@@ -1,0 +1,75 @@
+"""A small function that a large program repeats at many points."""
+
+from functools import cached_property
+
+import casadi as ca
+import numpy as np
+
+from octl.native import Formula
+
+
+class Element:
+    """A `cost` and other `outputs`, as functions of one point's `inputs` and shared `p`.
+
+    Derivatives are taken once, here, which is why a program on new points costs little to build.
+    """
+
+    def __init__(self, inputs: ca.SX, p: ca.SX, cost: ca.SX, outputs: ca.SX) -> None:
+        self._formula = Formula([inputs, p], [ca.vertcat(cost, outputs)])
+        self.values = self._formula.function
+        self.size, self.results = inputs.numel(), 1 + outputs.numel()
+        self._v, self._p = inputs, p
+        self._all, self._seeds = self.values(inputs, p), ca.SX.sym("seed", self.results)
+
+    @cached_property
+    def cost(self) -> ca.Function:
+        return self._function(self._all[0])
+
+    @cached_property
+    def gradient(self) -> ca.Function:
+        """Of the cost times a weight, which is a third argument."""
+        weight = self._seeds[0]
+        return self._function(ca.densify(weight * ca.gradient(self._all[0], self._v)), weight)
+
+    @cached_property
+    def jacobian(self) -> ca.Function:
+        """Of the cost and the outputs, (results, inputs)."""
+        return self._function(ca.jacobian(self._all, self._v))
+
+    @cached_property
+    def hessian(self) -> ca.Function:
+        """Of the results weighted by seeds, which are a third argument."""
+        total = ca.dot(self._seeds, self._all)
+        return self._function(ca.hessian(total, self._v)[0], self._seeds)
+
+    @cached_property
+    def adjoint(self) -> ca.Function:
+        """The gradient of the weighted results, with respect to all inputs and then `p`."""
+        slope = ca.gradient(ca.dot(self._seeds, self._all), ca.vertcat(self._v, self._p))
+        return self._function(ca.densify(slope), self._seeds)
+
+    def _function(self, result: ca.SX, *more: ca.SX) -> ca.Function:
+        return ca.Function("element", [self._v, self._p, *more], [result], {"cse": True})
+
+
+def repeated(function: ca.Function, count: int) -> ca.Function:
+    """`function` at `count` points, which share its second argument."""
+    shared = [i == 1 for i in range(function.n_in())]
+    return function if count == 1 else function.map(count, shared, [False] * function.n_out())
+
+
+def evaluate(function: ca.Function, *arguments: np.ndarray) -> list[np.ndarray]:
+    """Each output's nonzeros, (points, n), for arguments (points, n) and a shared second one.
+
+    CasADi's interpreter does the work: a solve takes less time than compiling would.
+    """
+    count = len(arguments[0])
+    buffer, run = repeated(function, count).buffer()
+    inputs = [np.ascontiguousarray(argument, float).ravel() for argument in arguments]
+    outputs = [np.empty((count, function.nnz_out(i))) for i in range(function.n_out())]
+    for i, array in enumerate(inputs):
+        buffer.set_arg(i, memoryview(array))
+    for i, array in enumerate(outputs):
+        buffer.set_res(i, memoryview(array.ravel()))
+    run()
+    return outputs

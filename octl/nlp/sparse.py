@@ -1,0 +1,58 @@
+"""Sparse matrices gathered from broadcast triplets, without the cost of importing SciPy."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import casadi as ca
+import numpy as np
+from numpy.typing import ArrayLike
+
+Entries = tuple[ArrayLike, ArrayLike, ArrayLike]
+
+
+class Pattern(NamedTuple):
+    """Where the nonzeros lie, as a key for a cache."""
+
+    height: int
+    width: int
+    places: bytes
+
+    def sparsity(self) -> ca.Sparsity:
+        columns, rows = np.divmod(np.frombuffer(self.places, np.int64), max(self.height, 1))
+        starts = np.searchsorted(columns, np.arange(self.width + 1))
+        return ca.Sparsity(self.height, self.width, starts.tolist(), rows.tolist())
+
+
+class Triplets(NamedTuple):
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def gather(cls, entries: Sequence[Entries]) -> "Triplets":
+        """From (rows, columns, values), each of which broadcasts together."""
+        shapes = [np.broadcast(*entry).shape for entry in entries]
+        ends = np.cumsum([0, *map(math.prod, shapes)])
+        arrays = [np.empty(ends[-1], kind) for kind in (np.int64, np.int64, float)]
+        for entry, shape, start, end in zip(entries, shapes, ends, ends[1:], strict=False):
+            for array, part in zip(arrays, entry, strict=True):
+                array[start:end].reshape(shape)[...] = part
+        return cls(*arrays)
+
+    def times(self, vector: np.ndarray, height: int) -> np.ndarray:
+        """The product with a vector."""
+        return np.bincount(self.rows, self.values * vector[self.columns], height).astype(float)
+
+    def transposed(self) -> "Triplets":
+        return Triplets(self.columns, self.rows, self.values)
+
+    def compress(
+        self, keep: np.ndarray, row_factors: np.ndarray, column_factors: np.ndarray
+    ) -> tuple[Pattern, np.ndarray]:
+        """The pattern and nonzeros of the scaled matrix's `keep` columns. Repeats add up."""
+        rows, columns, values = (part[keep[self.columns]] for part in self)
+        height = len(row_factors)
+        places, where = np.unique((keep.cumsum() - 1)[columns] * height + rows, return_inverse=True)
+        nonzeros = np.bincount(where, values * row_factors[rows] * column_factors[columns])
+        return Pattern(height, int(keep.sum()), places.tobytes()), nonzeros
