@@ -1,1 +1,5 @@
-"""feedback"""
+"""Feedback design: linearisation, LQR, iLQR, MPC and regions of attraction."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,210 @@
+"""iLQR's iteration: line searches inside an augmented Lagrangian."""
+
+import math
+
+import numpy as np
+
+from octl.feedback import passes
+from octl.feedback.guess import nudge
+from octl.feedback.passes import Stepping
+
+MULTIPLIER, PENALTY, LEAST, MOST = range(4)
+_LENGTHS = [0.5**k for k in range(11)]
+# The penalties may grow by this factor before the constraints count as out of reach.
+_STIFFEST = 1e14
+# Growth beyond this is undone afterwards.
+_FIRM = 1e4
+
+
+class Descent:
+    """One solve in progress, from `start` and about the guess (`x`, `u`).
+
+    `terms` is (constraints, 4), as `expansion` describes, and `kinds` numbers the constraints so
+    that one and the same at different times share a number, and so a penalty. `history` has the
+    cost after each iteration.
+    """
+
+    def __init__(
+        self,
+        stepping: Stepping,
+        terms: np.ndarray,
+        kinds: np.ndarray,
+        start: np.ndarray,
+        x: np.ndarray,
+        u: np.ndarray,
+    ) -> None:
+        self.stepping, self.terms, self.kinds, self.start = stepping, terms, kinds, start
+        self.x, self.u, self.excess = x.copy(), u.copy(), np.zeros(len(terms))
+        self.step, self.gains = np.zeros_like(u), np.zeros((*u.shape, x.shape[1]))
+        self.trial = np.zeros_like(x), np.zeros_like(u), np.zeros(len(terms))
+        self.path = np.empty((len(u) * stepping.substeps + 1, x.shape[1]))
+        self.cost = self.merit = self.size = self.fall = math.inf
+        self.exactness = self.rounding = 0.0
+        self.growth = np.ones(kinds.max(initial=-1) + 1)
+        self.history: list[float] = []
+
+    def roll(self, length: float, restart: bool = False) -> tuple[float, float, float]:
+        """Try a step of this length, into `trial`. Returns its (merit, cost, size)."""
+        about = self.start, self.x, self.u, self.step, self.gains
+        cost, penalty, size = passes.forward(
+            self.stepping, self.terms, *about, length, restart, *self.trial, self.path
+        )
+        return cost + penalty if math.isfinite(cost + penalty) else math.inf, cost, size
+
+    def accept(self, outcome: tuple[float, float, float]) -> None:
+        """Move to the latest trial."""
+        self.merit, self.cost, self.size = outcome
+        (self.x, self.u, self.excess), self.trial = self.trial, (self.x, self.u, self.excess)
+
+    def expand(
+        self, exactness: float = 0.0, damping: float = 0.0, caution: float = 0.0
+    ) -> tuple[float, float]:
+        """Run the backward pass. Returns the predicted fall, and the rounding in the cost."""
+        about = self.x, self.u, exactness, damping, caution
+        return passes.backward(self.stepping, self.terms, *about, self.step, self.gains)
+
+    def find_gains(self) -> None:
+        """Gauss and Newton's step and gains, with the least damping that serves, else zeros."""
+        if not any(math.isfinite(self.expand(0.0, d)[0]) for d in (0.0, 1e-9, 1e-6, 1e-3, 1.0)):
+            self.step[:], self.gains[:] = 0, 0
+
+    def settle(self, track: bool) -> None:
+        """Turn the guess into a rollout: open loop, or if it is better, one that tracks it."""
+        best = self.roll(0.0)[0], -1.0
+        if track:
+            self.find_gains()
+            best = min(best, *((self.roll(length)[0], length) for length in (1.0, 0.25, 0.0)))
+        if best[1] < 0:
+            self.gains[:] = 0
+        self.accept(self.roll(max(best[1], 0.0)))
+
+    def resume(self, multipliers: np.ndarray, penalties: np.ndarray) -> None:
+        """Take up an earlier solve's terms."""
+        least, most = self.terms[:, LEAST], self.terms[:, MOST]
+        self.terms[:, MULTIPLIER] = np.minimum(np.maximum(multipliers, least), most)
+        self.terms[:, PENALTY] = penalties
+
+    def finish(self) -> None:
+        """Leave gains fit for tracking: Gauss and Newton's, under penalties that are not harsh."""
+        if self.terms.size:
+            self.terms[:, MULTIPLIER] = self.residuals()[0]
+            self.terms[:, PENALTY] /= np.maximum(self.growth / _FIRM, 1)[self.kinds]
+        if math.isfinite(self.merit):
+            self.find_gains()
+
+    def shake(self, swing: np.ndarray, feedback: bool = True) -> None:
+        """Move the controls by `swing` times their usual size."""
+        self.find_gains()
+        self.gains *= feedback
+        self.step[:] = swing * self.stepping.reach
+        if math.isfinite((outcome := self.roll(1.0))[0]):
+            self.accept(outcome)
+
+    def solve(self, tol: float, iterations: int, convex: bool) -> str:
+        """Iterate to a constrained local minimum. Returns "", or else why not."""
+        failure = self._constrain(tol, iterations, convex)
+        if failure or convex or self.exactness == 1 or math.isfinite(self.expand(1.0)[0]):
+            return failure
+        # Newton's model has no minimum here, so this may be a saddle.
+        before = self.x.copy(), self.u.copy(), self.terms.copy(), self.cost
+        self.shake(nudge(self.u.shape))
+        if self._constrain(tol, iterations, convex) or self.cost > before[3]:
+            self.x, self.u, self.terms, _ = before
+            self.gains[:] = 0
+            self.accept(self.roll(0.0))
+        return ""
+
+    def residuals(self) -> tuple[np.ndarray, np.ndarray]:
+        """The next multipliers, and how far each constraint is from agreeing with its own."""
+        multiplier, penalty, least, most = self.terms.T
+        updated = np.minimum(np.maximum(multiplier + penalty * self.excess, least), most)
+        return updated, np.abs(updated - multiplier) / penalty
+
+    def largest(self, values: np.ndarray) -> np.ndarray:
+        """For each kind of constraint, the greatest size among its `values`."""
+        found = np.zeros_like(self.growth)
+        np.maximum.at(found, self.kinds, np.abs(values))
+        return found
+
+    def _constrain(self, tol: float, iterations: int, convex: bool) -> str:
+        fine = max(1e-4 * tol, 1e-14)
+        if not len(self.terms):
+            return self._descend(fine, tol, iterations)
+        growth, aim, near = self.growth, max(1e-4, fine), 0
+        before, usual = np.full_like(growth, np.inf), self.largest(self.excess)
+        # Tolerances follow the units where those are very small or very large.
+        unit = min(max(np.abs(self.x).max(), usual.max(), 1e-8), 1)
+        while True:
+            failure = self._descend(aim, tol, iterations)
+            if failure and (len(self.history) >= iterations or not math.isfinite(self.fall)):
+                return failure
+            updated, residuals = self.residuals()
+            worst = self.largest(residuals)
+            usual = np.maximum(usual, worst)
+            worst /= tol * np.maximum(unit, 1e-2 * usual)
+            worth, met = np.abs(updated) @ residuals, worst.max() <= 1
+            near += met
+            if met and aim == fine and (worth <= 0.1 * tol * self.size or near > 4):
+                return failure
+            slow = (worst > 0.1 * before) & (worst > 1e-3 * max(worst.max(), 1))
+            growth[slow] *= 10
+            if growth.max() > _STIFFEST:
+                return "it found no way to meet the constraints"
+            self.terms[:, MULTIPLIER] = updated
+            self.terms[slow[self.kinds], PENALTY] *= 10
+            before = np.where(worst > 0, worst, before)
+            aim = fine if met else min(max(1e-3 * worth / (self.size + worth), fine), aim)
+            self.accept(self.roll(0.0))
+            if not convex and slow.any() and worth > 1e-2 * self.size:
+                self.shake(nudge(self.u.shape))
+
+    def _descend(self, aim: float, tol: float, iterations: int) -> str:
+        """Minimise the merit until it can fall by only `aim` of itself, or by `tol` if stuck."""
+        damping = caution = 0.0
+        previous = promised = tried = math.inf
+        while len(self.history) < iterations:
+            self.fall, self.rounding = self.expand(self.exactness, damping, caution)
+            size = self.size + abs(self.merit - self.cost)
+            if not math.isfinite(self.fall):
+                if self.exactness:
+                    self.exactness = max(0.0, 1 - max(3 * (1 - self.exactness), 0.1))
+                elif (damping := max(100 * damping, 1e-9)) > 1e9:
+                    return "the derivatives along its path are not finite"
+                continue
+            frank, done = damping <= 1e-6 and caution <= 0.1 * tol * size, self.fall <= aim * size
+            promised = self.fall if frank else promised
+            length = self._search(done, size)
+            self.history.append(self.cost)
+            if frank and (done or (not length and promised <= 100 * self.rounding)):
+                return ""
+            if done or damping > 1e8:
+                # So short a step proves nothing. Try a frank one, unless that failed from here.
+                if tried - self.merit <= 10 * aim * size:
+                    stuck = "no step lowers the cost, as happens at a kink such as that of abs"
+                    return "" if promised <= max(aim, tol) * size else stuck
+                damping, caution, tried = 0.0, 0.0, self.merit
+                continue
+            if length == 1:
+                caution = min(caution / 4, self.fall)
+            elif length < 0.5:
+                caution = min(max(3 * caution, 0.1 * self.fall * max(length, 1e-3)), size)
+            if length >= 0.5:
+                damping = damping / 10 if damping > 1e-9 else 0.0
+            elif length < 0.05:
+                damping = max(10 * damping, 1e-5)
+            # Gauss and Newton's model is the safer far away, but may crawl near the minimum.
+            if not length:
+                self.exactness = 0.0
+            elif self.exactness or 0.05 * previous < self.fall < 0.02 * size:
+                self.exactness = 1.0 if self.exactness > 0.85 else 1 - (1 - self.exactness) / 3
+            previous = self.fall
+        return f"it had not converged after {iterations} iterations"
+
+    def _search(self, done: bool, size: float) -> float:
+        """Take the longest step that pays, and return its length, or 0."""
+        for length in _LENGTHS[: 1 if done else None]:
+            outcome = self.roll(length)
+            if self.merit - outcome[0] >= (-1e-15 * size if done else 0.05 * length * self.fall):
+                self.accept(outcome)
+                return length
+        return 0.0

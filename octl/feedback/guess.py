@@ -1,0 +1,79 @@
+"""A user's guess, as states and controls at the steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from octl.core.checks import numbers
+from octl.core.errors import ModelError, unknown
+from octl.core.problem import Problem
+from octl.core.simulate import simulate
+from octl.core.trajectory import Trajectory
+
+
+def read_guess(
+    problem: Problem, guess: Any, times: np.ndarray, start: np.ndarray, rest: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """States (steps + 1, n), controls (steps, m), and whether the states deserve tracking.
+
+    What `guess` leaves out is a straight line from `start` to `final`, and the control `rest`.
+    """
+    states, controls = problem.model.states, problem.model.controls
+    steps, dt = len(times) - 1, times[1] - times[0]
+    x = start + np.outer(np.arange(steps + 1) / steps, np.clip(start, *problem.final_box) - start)
+    u = np.tile(rest, (steps, 1))
+    guess = getattr(guess, "trajectory", guess)
+    if not isinstance(guess, Trajectory) and callable(policy := getattr(guess, "policy", guess)):
+        guess = simulate(problem, policy, initial=start, duration=times[-1], dt=dt)
+    if isinstance(guess, Trajectory):
+        for ours, theirs in ((states, guess.model.states), (controls, guess.model.controls)):
+            if ours.labels != theirs.labels:
+                raise ModelError(f"`guess` has {ours.kind}s {theirs!r}, but the model {ours!r}.")
+        return guess(times), guess.control(times[:-1] + dt / 2), True
+    if isinstance(guess, Mapping):
+        for name, values in guess.items():
+            space, table = (states, x) if name in states.places else (controls, u)
+            if name not in space.places:
+                raise ModelError(unknown(name, "state or control", [*states, *controls]))
+            columns = np.atleast_1d(np.arange(space.size)[space.places[name]])
+            table[:, columns] = _spread(f"The guess for `{name}`", values, len(table), len(columns))
+        return x, controls.clip(u), any(name in states.places for name in guess)
+    if guess is not None:
+        u = _spread("A `guess` at the controls", guess, steps, controls.size)
+    return x, controls.clip(u), guess is None
+
+
+def nudge(shape: tuple[int, ...]) -> np.ndarray:
+    """A slight swing for controls of this `shape`, to leave a point of symmetry."""
+    # Irregular, yet the same every time, and with a mean so that slow states feel it.
+    noise = np.sin(np.arange(shape[0] * shape[1]) ** 2.0).reshape(shape)
+    return 1e-3 * (noise + np.cos(np.arange(shape[1])))
+
+
+def excitation(k: int, shape: tuple[int, ...], turns: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The k-th of a series of swings in [−1, 1], and whether to make it under feedback.
+
+    After a nudge they come in pairs of opposite sign. The first pumps the model's slowest
+    oscillation, if it has one among `turns`, in radians a step; the others make ½, 1, ... cycles.
+    """
+    if not k:
+        return nudge(shape), True
+    (steps, count), pair = shape, (k - 1) // 2
+    natural = np.sort(turns[turns * steps > np.pi])[:1]
+    pumps = pair < len(natural)
+    turn = natural[0] if pumps else np.pi * (pair + 1 - len(natural)) / steps
+    phases = turn * np.arange(steps)[:, None] + (pair + 1) * np.arange(count)
+    return (-1) ** k * np.cos(phases), not pumps
+
+
+def _spread(what: str, values: Any, rows: int, width: int) -> np.ndarray:
+    """A constant, or values spaced evenly over the horizon, as (rows, width)."""
+    values = numbers(what, values, finite=True)
+    values = values.reshape(-1, 1) if width == 1 and values.ndim < 2 else np.atleast_2d(values)
+    if values.ndim != 2 or values.shape[1] not in (1, width) or not values.size:
+        raise ModelError(f"{what} must be a constant or (times, {width}), not {values.shape}.")
+    if len(values) != rows:
+        at = np.linspace(0, len(values) - 1, rows)
+        values = np.column_stack([np.interp(at, np.arange(len(v)), v) for v in values.T])
+    return np.broadcast_to(values, (rows, width))

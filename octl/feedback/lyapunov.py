@@ -1,0 +1,153 @@
+"""The largest level set of an LQR's cost to go on which that cost falls."""
+
+from typing import TYPE_CHECKING, Any
+
+import casadi as ca
+import numpy as np
+
+from octl.core.discretize import discretize
+from octl.core.errors import ModelError
+from octl.core.frozen import Frozen
+from octl.core.space import Space
+from octl.feedback.approximation import is_polynomial
+from octl.feedback.conditions import path_rows, stacked
+from octl.feedback.regulator import LQRSolution
+from octl.native import Formula
+from octl.plot import regions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_RAYS, _RADII = 2000, np.logspace(-7, 7, 400)
+
+
+class LevelSet(Frozen):
+    """The ellipsoid (x − `centre`)ᵀ `matrix` (x − `centre`) < `level`.
+
+    Inside it the quadratic falls along the closed loop and the constraints hold, so every start
+    there converges. That is `proved` for a linear model with linear constraints. Otherwise it
+    was only checked on samples, and the level is an estimate that may be too high.
+    """
+
+    states: Space
+    centre: np.ndarray
+    matrix: np.ndarray
+    level: float
+    proved: bool
+
+    def __repr__(self) -> str:
+        return f"LevelSet(level={self.level:.4g}, {self._standing})"
+
+    def contains(self, x: Any) -> Any:
+        """Booleans (...) for states (..., n)."""
+        gap = self.states.difference(self.states.array(x), self.centre)
+        return np.einsum("...i,ij,...j", gap, self.matrix, gap) < self.level
+
+    def plot(
+        self,
+        x: str | None = None,
+        y: str | None = None,
+        ax: "Axes | None" = None,
+        *,
+        at: Any = None,
+    ) -> "Axes":
+        """Draw its cut by the plane of two states, through `at` or the centre."""
+        labels = self.states.labels
+        names = x or labels[0], y or labels[1 % len(labels)]
+        shown = [self.states.index(name) for name in names]
+        gap = np.zeros(len(labels)) if at is None else self.states.difference(at, self.centre)
+        gap[shown] = 0
+        cut = self.matrix[np.ix_(shown, shown)]
+        gap[shown] = -np.linalg.lstsq(cut, self.matrix[shown] @ gap)[0]
+        level, label = self.level - gap @ self.matrix @ gap, f"Lyapunov level set, {self._standing}"
+        return regions.ellipse((self.centre + gap)[shown], cut, level, names, label, ax)
+
+    @property
+    def _standing(self) -> str:
+        return "proved" if self.proved else "estimated from samples"
+
+
+def level_set(solution: LQRSolution, *, plant: Any = None) -> LevelSet:
+    """An inner region of attraction for a stationary LQR, on its own model or on `plant`.
+
+    The level is 0 if P is no Lyapunov function even near the centre, as can happen with a heavy
+    discount, a state that costs nothing, or another plant.
+    """
+    if not isinstance(solution, LQRSolution) or solution.times is not None:
+        raise ModelError("A level set needs the solution of LQR for an infinite horizon.")
+    problem, period = solution.problem, solution.period
+    model = problem.model.replace(params=plant) if isinstance(plant, dict) else plant
+    model = problem.model if plant is None else getattr(model, "model", model)
+    states, P, K = model.states, solution.riccati, solution.gain
+    centre, rest = solution.states(0.0), solution.controls(0.0)
+    sizes, axes = np.linalg.eigh(P)
+    if sizes[0] <= 1e-13 * sizes[-1]:
+        return LevelSet(states, centre, P, 0.0, False)
+    # In y, the level sets are spheres.
+    y, to_state = ca.SX.sym("y", states.size), axes / np.sqrt(sizes)
+    gap = ca.DM(to_state) @ y
+    wanted = rest - ca.DM(K) @ gap
+    moved = model
+    if period and not model.dt:
+        fastest = np.abs(np.log(np.abs(solution.poles) + 1e-9)).max()
+        moved = discretize(model, period, substeps=int(4 + 2 * fastest))
+
+    def change(u: ca.SX) -> ca.SX:
+        f = moved.dynamics(0, centre + gap, u, model.p, model.calm)
+        if not period:
+            return 2 * ca.bilin(P, gap, f)
+        after = states.difference(f, centre)
+        return ca.bilin(P, after, after) - ca.dot(y, y)
+
+    def excess(u: ca.SX) -> ca.SX:
+        s = model.symbols()._replace(t=0, x=centre + gap, u=u, p=problem.model.p, d=model.calm)
+        half_turns = gap[np.flatnonzero(states.periodic).tolist(), 0]
+        return ca.vertcat(stacked(path_rows(problem, s)), half_turns - np.pi, -half_turns - np.pi)
+
+    controls = model.controls
+    walls = ca.vertcat(excess(wanted), wanted - controls.hi, controls.lo - wanted)
+    bounded = np.isfinite(np.concatenate([controls.hi, controls.lo]))
+    walls = walls[
+        np.flatnonzero(np.append(np.ones(walls.numel() - len(bounded)), bounded)).tolist(), 0
+    ]
+    f = model.dynamics(0, centre + gap, wanted, model.p, model.calm)
+    # Between samples, a held control could carry the state over a wall unseen.
+    watched = moved is model or not excess(wanted).numel()
+    if watched and not model.noise and is_polynomial(ca.vertcat(f, walls), y, 1):
+        return LevelSet(states, centre, P, _linear_level(y, change(wanted), walls), True)
+    u = controls.clip(wanted)
+    fails = ca.logic_not(ca.logic_all(ca.vertcat(change(u) < 0, excess(u) <= 0)))
+    level = _sampled_radius(Formula([y], [fails]), np.sqrt(sizes[-1])) ** 2
+    return LevelSet(states, centre, P, level, False)
+
+
+def _linear_level(y: ca.SX, change: ca.SX, walls: ca.SX) -> float:
+    """The largest |y|² within linear `walls` ≤ 0, if the quadratic `change` is negative."""
+    parts = [*ca.hessian(change, y), walls, ca.jacobian(walls, y)]
+    bend, slope, offsets, normals = (v.full() for v in ca.Function("at", [y], parts)(0))
+    greatest = np.linalg.eigvalsh(bend)[-1]
+    if greatest >= -1e-12 * np.abs(bend).max() or np.abs(slope).max() > 1e-9 * -greatest:
+        return 0.0
+    with np.errstate(divide="ignore", invalid="ignore"):
+        distances = np.maximum(-offsets.ravel(), 0) / np.linalg.norm(normals, axis=1)
+    return float(np.fmin.reduce(distances, initial=np.inf) ** 2)
+
+
+def _sampled_radius(fails: Formula, unit: float) -> float:
+    """The least radius at which a ray first `fails`, with more rays drawn near the worst."""
+    rng, n = np.random.default_rng(0), fails.input_sizes[0]
+    rays, radii, least = rng.normal(size=(_RAYS, n)), unit * _RADII, np.inf
+    for spread in (1, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01):
+        rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+        failed = np.array([fails(radius * rays)[:, 0] > 0 for radius in radii])
+        # The least radii show only the rounding in the equilibrium.
+        failed[radii < 1e-5 * unit] = False
+        first = np.where(failed.any(axis=0), failed.argmax(axis=0), len(radii))
+        if first.min() < len(radii):
+            least = min(least, radii[max(first.min() - 1, 0)])
+        if not 1e-5 * unit < least < np.inf:
+            return least if least == np.inf else 0.0
+        worst = rays[np.argsort(first)[:50]]
+        rays = np.repeat(worst, _RAYS // 50, axis=0) + spread * rng.normal(size=rays.shape) / n**0.5
+        radii = least * np.geomspace(0.5 if spread > 0.1 else 0.9, 1.1, 60)
+    return least
