@@ -1,10 +1,11 @@
 """The Bellman operator, which remembers enough to pass over actions that cannot be best."""
 
-import math
+from functools import cached_property
 
 import numpy as np
 
-from octl.mdp import kernels
+from octl.mdp import sweeps
+from octl.mdp.chain import Chain
 from octl.mdp.pairs import EPS, Pairs, spans
 from octl.native.threads import parallel
 
@@ -12,8 +13,9 @@ from octl.native.threads import parallel
 class Bellman:
     """Calling it on V gives TV, exactly as if every action had been tried.
 
-    No Q(s, a) rises between calls by more than γ max(V_new − V_old). So an action is looked at
-    again only once those rises, summed in `lift`, could have taken it past its state's best.
+    No Q(s, a) rises between calls by more than γ max(V_new − V_old) over the states it can reach.
+    So an action is looked at again only once those rises, summed in `lifts` for each tile of
+    states, could have taken it past its state's best.
 
     After a call, `choice` holds each state's best pair (−1 if it is fixed), `changes` how many
     of those are new, and `low` and `high` the range of TV − V, with 0 if episodes can end.
@@ -21,28 +23,39 @@ class Bellman:
     """
 
     def __init__(self, pairs: Pairs) -> None:
-        self.pairs = pairs
-        self.choice = np.full(pairs.states, kernels.UNSEEN)
-        self.low = self.high = self.size = self.noise = self._lift = 0.0
-        self.changes = 0
-        self._ceiling, self._rival = np.empty(len(pairs.rewards)), np.empty(pairs.states)
-        self._given = self._result = np.zeros(pairs.states)
-        self._work = float(pairs.matrix.nnz)
+        self.pairs, states = pairs, pairs.states
+        self.low = self.high = self.size = self.noise = self._drift = 0.0
+        self._lifts, self._calls = np.zeros(((states - 1) >> int(sweeps.TILE)) + 1), 0
+        self.changes, self._work = 0, float(pairs.matrix.nnz)
+        self._given = self._result = np.zeros(states)
+        self.choice, self._rival = np.empty(states, int), np.empty(states)
+        self._ceiling = np.empty(len(pairs.rewards))
+        first, rows, rewards, _ = pairs.arrays
+        starts = np.zeros(states + 1, rows[0].dtype)
+        memory = self.choice, self._ceiling, self._rival, starts[1:]
+        tasks = spans(states, len(rewards))
+        parallel(lambda span: sweeps.survey(span, first, rows[0], rewards, memory), tasks)
+        room = starts.cumsum(out=starts)[-1]
+        slots = starts, starts[:-1].copy(), np.empty(room, starts.dtype), np.empty(room)
+        self._held = *slots, pairs.rest.copy()
+        self._hold(live := np.flatnonzero(self.choice >= 0))
+        self._shifts = pairs.closed and pairs.discount < 1 and len(live) == states
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         pairs, out = self.pairs, np.empty(self.pairs.states)
         size = self._account_for(values)
         memory = self.choice, self._ceiling, self._rival
-        arguments = (*pairs.arrays, values, out, memory, self._lift)
+        arguments = (*pairs.arrays, values, out, memory, self._held, self._lifts)
         tasks = spans(pairs.states, self._work)
-        parts = parallel(lambda span: kernels.backup(span, *arguments), tasks)
+        parts = parallel(lambda span: sweeps.backup(span, *arguments), tasks)
         low, high, sizes, changes, work = zip(*parts, strict=True)
         self.low, self.high = min(low), max(high)
         if not pairs.closed or self.low > self.high:
             self.low, self.high = min(self.low, 0.0), max(self.high, 0.0)
         self.size, self.changes = max(sizes), sum(changes)
         self.noise = pairs.rounding(max(size, self.size))
-        self._work = sum(work) * (4 + pairs.matrix.nnz / len(pairs.rewards))
+        entries = (pairs.states + sum(work)) * (2 + pairs.matrix.nnz / len(pairs.rewards))
+        self._work, self._calls = max(entries, self._work / 2), self._calls + 1
         self._given, self._result = values, out
         return out
 
@@ -58,30 +71,53 @@ class Bellman:
 
     def contested(self, window: float) -> np.ndarray:
         """A mask of the states where a second action may be within `window` of the best."""
-        return (self._rival + (self._lift + window) >= self._result) & (self._rival > -np.inf)
+        lifts = (self._lifts + window).repeat(1 << int(sweeps.TILE))[: self.pairs.states]
+        return (self._rival + lifts >= self._result) & (self._rival > -np.inf)
 
     def adopt(self, choice: np.ndarray) -> None:
         """Make these pairs the ones to beat."""
         moved = np.flatnonzero(choice != self.choice)
-        self._ceiling[self.choice[moved]] = self._rival[moved] = np.inf
-        self.choice[moved] = choice[moved]
+        self.choice[moved], self._rival[moved] = choice[moved], np.inf
+        self._hold(moved)
+
+    def chain(self) -> Chain:
+        """The linear system of the chosen pairs. It is good until they next change."""
+        return Chain(self._held, self.pairs.discount, self._shifts)
+
+    def _hold(self, states: np.ndarray) -> None:
+        arguments = self.choice, *self.pairs.arrays[1:3], self._held
+        tasks = spans(len(states), 2.0 * len(states) * len(self._held[3]) / self.pairs.states)
+        parallel(lambda span: sweeps.hold(states[slice(*span)], *arguments), tasks)
+
+    @cached_property
+    def _neighbours(self) -> tuple[np.ndarray, ...] | None:
+        """The tiles that each tile can reach, and a floor of 0 on the rise of those that leak."""
+        pairs, starts = self.pairs, np.zeros(len(self._lifts) + 1, int)
+        found = np.empty(pairs.matrix.nnz // 8, np.int32)
+        if pairs.matrix.nnz < 1e5 or not sweeps.neighbours(*pairs.arrays[:2], starts, found):
+            return None
+        floor = np.full(len(self._lifts), -np.inf)
+        leaky = np.searchsorted(pairs.first, np.flatnonzero(pairs.leaks), "right") - 1
+        floor[leaky >> int(sweeps.TILE)] = 0
+        return starts, found[: starts[-1]].copy(), floor
 
     def _account_for(self, values: np.ndarray) -> float:
-        """Raise `lift` to cover the move to `values`, and return their greatest finite size."""
+        """Raise `lifts` to cover the move to `values`, and return their greatest finite size."""
+        pairs, tiles = self.pairs, None
         if values is self._result:
             rise, size = self.high, self.size
         else:
-            with np.errstate(invalid="ignore"):
-                rise = float(np.fmax.reduce(values - self._given))
-            size = max(values.max(), -values.min())
-            if not math.isfinite(size):
-                size = np.abs(values).max(where=values > -np.inf, initial=0)
-        if math.isfinite(rise):
-            rise = rise if self.pairs.closed else max(rise, 0.0)
-            slack = self.noise + self.pairs.rounding(2 * size) + 4 * EPS * abs(self._lift)
-            self._lift += self.pairs.discount * rise + abs(rise) * self.pairs.excess + slack
-        else:
-            # A value has come back from −inf, so that nothing known about Q holds.
-            self.choice[:] = kernels.UNSEEN
-            self._lift = size + 2 * size * self.pairs.excess
-        return float(size)
+            size = sweeps.rises(values, self._given, tiles := np.empty(len(self._lifts)))
+            rise = tiles.max()
+        if rise == np.inf:  # A value has come back from −inf, so nothing known about Q holds.
+            self._ceiling[:], self._rival[self.choice >= 0] = np.inf, np.inf
+            return size
+        if tiles is not None and self._calls > 1 and self._neighbours:
+            starts, found, floor = self._neighbours
+            rise = sweeps.reachable_rises(starts, found, tiles, floor)
+        elif not pairs.closed:
+            rise = max(rise, 0.0)
+        self._drift += np.max(np.abs(rise)) if tiles is not None else abs(rise)
+        slack = self.noise + pairs.rounding(2 * size) + 4 * EPS * self._drift
+        self._lifts += pairs.discount * rise + (abs(rise) * pairs.excess + slack)
+        return size

@@ -8,9 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from octl.core.checks import require_memory
-from octl.mdp import kernels
-from octl.mdp.pairs import EPS, Pairs, spans, unsigned
-from octl.mdp.reading import csr, sealed
+from octl.mdp import sweeps
+from octl.mdp.pairs import EPS, spans
 from octl.native.threads import parallel
 
 # The cost of the cheapest sparse factorisation, in sweeps.
@@ -24,49 +23,76 @@ class Chain:
     `width` is the range reached, `rate` its last ratio in one sweep, and `sweeps` their number.
     """
 
-    def __init__(self, matrix: Any, rewards: np.ndarray, discount: float, closed: bool) -> None:
-        self.matrix, self.rewards, self.discount, self.closed = matrix, rewards, discount, closed
+    def __init__(self, held: sweeps.Arrays, discount: float, closed: bool) -> None:
+        self.held, self.rewards, self.discount, self.closed = held, held[-1], discount, closed
         self.width, self.rate, self.sweeps = math.inf, 0.0, 0
 
     @classmethod
-    def of(cls, pairs: Pairs, choice: np.ndarray) -> "Chain":
-        """The chain of one chosen pair for each state that is not fixed."""
-        states, indptr = pairs.states, pairs.matrix.indptr
-        room = min(states * pairs.longest, pairs.matrix.nnz) + 1
-        kind = f"u{indptr.itemsize}"
-        parts = np.empty(states + 1, kind), np.empty(room, kind), np.empty(room)
-        rewards = np.empty(states)
-        kernels.gather(choice, *pairs.arrays[1:3], sealed(pairs.rest), parts, rewards)
-        starts, columns, used = (
-            parts[0].view(indptr.dtype),
-            parts[1].view(indptr.dtype),
-            parts[0][-1],
-        )
-        matrix = csr(parts[2][:used], columns[:used], starts, states)
-        closed = pairs.closed and pairs.discount < 1 and choice.min() >= 0
-        return cls(matrix, rewards, pairs.discount, closed)
+    def of(cls, matrix: Any, rewards: np.ndarray, discount: float) -> "Chain":
+        """The system of any CSR array whose powers, discounted, die away."""
+        starts, columns = (a.view(f"u{a.itemsize}") for a in (matrix.indptr, matrix.indices))
+        return cls((starts, starts[1:], columns, matrix.data, rewards.copy()), discount, False)
 
-    def relax(self, values: np.ndarray, sweeps: int, target: float) -> np.ndarray:
-        """At most `sweeps` sweeps V ← r + γ P V."""
-        states, widths = len(values), []
-        system = unsigned(self.matrix), sealed(self.rewards), self.discount
-        tasks, spare = spans(states, self.matrix.nnz + 2 * states), np.empty((2, states))
-        for sweep in range(sweeps):
-            # A half step now and then stills the ringing of a periodic chain.
-            weight = 0.5 if sweep % 6 == 5 else 1.0
-            arguments = (*system, values, spare[sweep % 2], weight)
-            parts = parallel(lambda span, given=arguments: kernels.relax(span, *given), tasks)
-            low, high = min(part[0] for part in parts), max(part[1] for part in parts)
-            values = spare[sweep % 2]
-            widths.append(high - low if self.closed else max(high, -low))
+    @cached_property
+    def matrix(self) -> Any:
+        starts, stops, columns, chances = self.held[:4]
+        lengths = (stops - starts[:-1]).astype(int)
+        indptr = np.r_[0, lengths.cumsum()]
+        entries = np.arange(indptr[-1]) + (starts[:-1].astype(int) - indptr[:-1]).repeat(lengths)
+        parts = chances[entries], columns[entries].astype(int), indptr
+        return sparse.csr_array(parts, shape=(len(stops),) * 2)
+
+    def follow(self, values: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` plain sweeps V ← r + γ P V."""
+        return self._round(values, (1,) * count, 0.0)[0]
+
+    def relax(self, values: np.ndarray, count: int, target: float) -> np.ndarray:
+        """Up to about `count` sweeps, in rounds of six.
+
+        Each round ends with a half step, which stills the ringing of a periodic chain. If the
+        residual has been shrinking at one steady rate, the next opens with a leap to that mode's
+        limit, and is undone if that did not pay.
+        """
+        begun, leap, may_leap, widths = self.sweeps, 1.0, True, list[float]()
+        while (left := count - (self.sweeps - begun)) > 0:
+            trial, found = self._round(
+                values, (leap, 1, 1, 1, 1, 0.5)[: left if leap == 1 else 6], target
+            )
+            if leap > 1 and not found[-1] < widths[-1] * (1 - 1 / leap) ** 6:
+                leap, may_leap = 1.0, False
+                continue
+            values, leap = trial, 1.0
+            widths += found
             if widths[-1] <= target:
                 break
-        self.width, self.sweeps = widths[-1], self.sweeps + len(widths)
-        half = len(widths) // 2
+            if len(found) == 6 and may_leap:
+                before, rate = found[-2] / found[-3], found[-1] / found[-2]
+                if rate > 0.6 and abs(rate - before) < 0.02 * (1 - rate) and found[-1] > 8 * target:
+                    leap = 1 / (1 - rate)
+        half, self.width = len(widths) // 2, widths[-1]
         self.rate = (widths[-1] / widths[-1 - half]) ** (1 / half) if half else 0.0
+        return values
+
+    def _round(
+        self, values: np.ndarray, weights: tuple[float, ...], target: float
+    ) -> tuple[np.ndarray, list[float]]:
+        """A sweep for each weight. Returns the values, and the residual's range before each."""
+        tasks, widths = spans(len(values), len(self.held[3]) + len(values)), []
+        spare = np.empty_like(values), np.empty_like(values)
+        for i, weight in enumerate(weights):
+            arguments = self.held, self.discount, values, spare[i % 2], float(weight)
+            parts = parallel(lambda span, given=arguments: sweeps.relax(span, *given), tasks)
+            low, high = min(part[0] for part in parts), max(part[1] for part in parts)
+            widths.append(high - low if self.closed else max(high, -low))
+            self.sweeps += 1
+            if widths[-1] <= target and weight > 1:
+                return values, widths
+            values = spare[i % 2]
+            if widths[-1] <= target:
+                break
         if self.closed and (low > 0 or high < 0):
             values += (low + high) / 2 * (1 / (1 - self.discount) - weight)
-        return values
+        return values, widths
 
     def remaining(self, target: float) -> float:
         """The sweeps still needed, at the last rate."""
@@ -81,10 +107,10 @@ class Chain:
         if len(values) <= 150:
             system = np.eye(len(values)) - self.discount * self.matrix.toarray()
             return np.linalg.solve(system, self.rewards)
-        sweeps, krylov = 24, True
+        count, krylov = 24, True
         while True:
             floor = 4 * EPS * max(np.abs(values).max(), np.abs(self.rewards).max())
-            values = self.relax(values, sweeps, goal := max(target, floor))
+            values = self.relax(values, count, goal := max(target, floor))
             remaining = self.remaining(goal := max(goal, 4 * EPS * np.abs(values).max()))
             if not remaining or (self.rate >= 1 and self.width <= 100 * goal):
                 return values
@@ -94,13 +120,11 @@ class Chain:
                     return self._factorise()
                 if krylov and remaining > 3 * FACTORING and self.sweeps > FACTORING / 2:
                     values, krylov = self._krylov(values, goal)
-            sweeps = min(2 * sweeps, FACTORING)
+            count = min(2 * count, FACTORING)
 
     @cached_property
     def _system(self) -> Any:
-        return (
-            sparse.eye_array(len(self.rewards), format="csr") - self.discount * self.matrix.copy()
-        )
+        return sparse.eye_array(len(self.rewards), format="csr") - self.discount * self.matrix
 
     @cached_property
     def _front(self) -> float:

@@ -12,9 +12,8 @@ from octl.mdp.plan import Plan
 
 
 def final_values(mdp: MDP) -> np.ndarray:
-    """V at the horizon. A terminal state is worth its payoff then too."""
-    last = mdp.stage(-1)
-    return np.where(last.terminal, last.payoffs, mdp.final_values)
+    """V at the horizon. A state that is always terminal is worth its payoff then too."""
+    return mdp.final_values if mdp.stages else np.where(mdp.terminal, mdp.payoffs, mdp.final_values)
 
 
 def backward_induction(mdp: MDP, horizon: int) -> Plan:
@@ -34,8 +33,6 @@ def backward_induction(mdp: MDP, horizon: int) -> Plan:
             stage = mdp.stage(t)
             bellman = Bellman(pairs := Pairs.of(stage).replace(closed=False))
         values[t] = bellman(values[t + 1])
-        fixed = bellman.choice < 0
-        values[t, fixed] = pairs.rest[fixed]
         error = error * pairs.discount * (1 + pairs.excess) + bellman.noise
         worst, window = max(worst, error), min(2 * error, 100 * bellman.noise)
         choice = ties.lowest(

@@ -12,7 +12,6 @@ from octl.core.errors import SolveError
 from octl.core.progress import progress
 from octl.mdp import kernels, proof
 from octl.mdp.bellman import Bellman
-from octl.mdp.chain import Chain
 from octl.mdp.pairs import EPS
 from octl.mdp.reading import sealed
 from octl.mdp.reduction import Reduction
@@ -41,6 +40,7 @@ class Iteration:
         self.steps = 1 / (1 - pairs.discount) if pairs.discount < 1 else 10.0
         self.error, self.sweeps = math.inf, 0
         self.residuals: list[float] = []
+        self.spans: list[float] = []
         self.changes: list[int] = []
         self.iterates: list[np.ndarray] | None = None
         self._size = self._carried = 0.0
@@ -62,6 +62,7 @@ class Iteration:
                 bellman = self.bellman
                 self.values = bellman(self.values)
                 self.residuals.append(bellman.residual)
+                self.spans.append(bellman.width)
                 self.changes.append(bellman.changes)
                 if not bellman.residual + bellman.size < 1e290:
                     raise SolveError(f"{name} overflowed. Scale the rewards down.", self.last)
@@ -109,7 +110,7 @@ class Iteration:
         pairs, choice = self.bellman.pairs, self.bellman.choice
         if (stuck := proof.endless(pairs, choice)).any():
             self.bellman.adopt(np.where(stuck, self.reduction.exits, choice))
-        return Chain.of(pairs, choice).solve(self.values, target)
+        return self.bellman.chain().solve(self.values, target)
 
     def _record(self) -> None:
         if self.iterates is not None:

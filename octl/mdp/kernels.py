@@ -1,10 +1,4 @@
-"""Compiled loops over sparse rows.
-
-`rows` is (indptr, indices, data), with unsigned integers so that indexing needs no sign test.
-State s owns the rows from first[s] to first[s + 1]. A reward of −inf marks a row as unusable.
-"""
-
-from typing import Any
+"""Compiled loops for searches and checks. Their arguments are as in `sweeps`."""
 
 import numpy as np
 
@@ -12,8 +6,6 @@ from octl.native.jit import jit
 
 Array = np.ndarray
 Rows = tuple[Array, Array, Array]
-
-FIXED, UNSEEN = -1, -2
 
 
 @jit
@@ -29,136 +21,6 @@ def look_ahead(chosen: Array, rows: Rows, rewards: Array, discount: float, v: Ar
                     total += data[e] * v[indices[e]]
         q[i] = rewards[j] + discount * total
     return q
-
-
-@jit
-def backup(
-    span: tuple[int, int],
-    first: Array,
-    rows: Rows,
-    rewards: Array,
-    discount: float,
-    v: Array,
-    out: Array,
-    memory: tuple[Array, Array, Array],
-    lift: float,
-) -> tuple[float, float, float, int, int]:
-    """out = Tv on a span of states, passing over the rows that provably cannot be best.
-
-    `memory` holds each state's best row, a `ceiling` for each row with Q ≤ ceiling + lift, and
-    each state's highest ceiling but for its best row. Returns the least and greatest change,
-    the greatest finite |out|, and the numbers of changed choices and of rows evaluated.
-    """
-    indptr, indices, data = rows
-    choice, ceiling, rival = memory
-
-    def q(j: Any) -> float:
-        total = 0.0
-        for e in range(indptr[j], indptr[j + np.uint64(1)]):
-            total += data[e] * v[indices[e]]
-        if total != total:  # 0 × −inf
-            total = 0.0
-            for e in range(indptr[j], indptr[j + np.uint64(1)]):
-                if data[e] * discount > 0:
-                    total += data[e] * v[indices[e]]
-        return rewards[j] + discount * total
-
-    least, most, size, changes, work = np.inf, -np.inf, 0.0, 0, 0
-    for s in range(np.uint64(span[0]), np.uint64(span[1])):
-        held = choice[s]
-        if held == UNSEEN:
-            held, top, other = FIXED, -np.inf, -np.inf
-            for j in range(first[s], first[s + np.uint64(1)]):
-                ceiling[j] = rewards[j]
-                other = max(other, min(top, rewards[j]))
-                if rewards[j] > top:
-                    held, top = np.int64(j), rewards[j]
-            choice[s], rival[s] = held, other
-        if held == FIXED:
-            best = v[s]
-        else:
-            old = k = np.uint64(held)
-            best = q(k)
-            work += 1
-            if rival[s] + lift > best:
-                ceiling[k], other = best - lift, -np.inf
-                for j in range(first[s], first[s + np.uint64(1)]):
-                    if j == old:
-                        continue
-                    bound = ceiling[j]
-                    if bound + lift > best:
-                        found = q(j)
-                        work += 1
-                        bound = ceiling[j] = found - lift
-                        if found > best:
-                            bound, best, k = best - lift, found, j
-                    other = max(other, bound)
-                choice[s], rival[s] = k, other
-                changes += k != old
-            change = best - v[s]
-            least = change if change < least else least
-            most = change if change > most else most
-        out[s] = best
-        size = abs(best) if size < abs(best) < np.inf else size
-    return least, most, size, changes, work
-
-
-@jit
-def gauss_seidel(
-    span: tuple[int, int], first: Array, rows: Rows, rewards: Array, discount: float, v: Array
-) -> None:
-    """Back up a span of states in order and in place."""
-    indptr, indices, data = rows
-    for s in range(span[0], span[1]):
-        best = -np.inf
-        for j in range(first[s], first[s + 1]):
-            if rewards[j] > -np.inf:
-                total = 0.0
-                for e in range(indptr[j], indptr[j + np.uint64(1)]):
-                    total += data[e] * v[indices[e]]
-                best = max(best, rewards[j] + discount * total)
-        if best > -np.inf:
-            v[s] = best
-
-
-@jit
-def gather(choice: Array, rows: Rows, rewards: Array, v: Array, into: Rows, earned: Array) -> None:
-    """Copy each state's chosen row. A fixed state gets an empty row that earns its value."""
-    indptr, indices, data = rows
-    starts, columns, chances = into
-    end = starts[0] = np.uint64(0)
-    for s in range(len(choice)):
-        j = choice[s]
-        earned[s] = v[s] if j < 0 else rewards[j]
-        if j >= 0:
-            for e in range(indptr[j], indptr[j + 1]):
-                columns[end], chances[end] = indices[e], data[e]
-                end += np.uint64(data[e] > 0)
-        starts[s + 1] = end
-
-
-@jit
-def relax(
-    span: tuple[int, int],
-    rows: Rows,
-    rewards: Array,
-    discount: float,
-    v: Array,
-    out: Array,
-    weight: float,
-) -> tuple[float, float]:
-    """out = v + weight × d, where d = r + γ P v − v. Returns the least and greatest d."""
-    indptr, indices, data = rows
-    least, most = np.inf, -np.inf
-    for s in range(np.uint64(span[0]), np.uint64(span[1])):
-        total = 0.0
-        for e in range(indptr[s], indptr[s + np.uint64(1)]):
-            total += data[e] * v[indices[e]]
-        change = rewards[s] + discount * total - v[s]
-        out[s] = v[s] + weight * change
-        least = change if change < least else least
-        most = change if change > most else most
-    return least, most
 
 
 @jit

@@ -1,5 +1,6 @@
 """The finite Markov decision process."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from functools import cached_property
@@ -84,14 +85,20 @@ class MDP(Frozen):
 
     @classmethod
     def from_stages(cls, stages: Iterable["MDP"], final_values: Any = None) -> "MDP":
-        """A finite horizon whose step t follows `stages[t]`. Stages may share their arrays."""
+        """A finite horizon whose step t follows `stages[t]`. Stages may share their arrays.
+
+        `final_values` is every state's worth at the end; by default the last stage's payoffs.
+        """
         stages = tuple(stages)
         if not stages or not all(isinstance(s, MDP) and not s.stages for s in stages):
             raise ModelError("`stages` must list one ordinary MDP for each step.")
         if len(kinds := {(s.n_states, s.n_actions, s.discount) for s in stages}) > 1:
             raise ModelError(f"Stages must agree in (states, actions, discount): {sorted(kinds)}.")
-        whole = stages[0].replace(horizon=len(stages), final_values=final_values)
-        whole._set(stages=stages)
+        whole, last = copy.copy(stages[0]), stages[-1]
+        if final_values is None:
+            final_values = np.where(last.terminal, last.payoffs, 0)
+        final_values = whole._per_state("final_values", final_values)
+        whole._set(stages=stages, horizon=len(stages), final_values=final_values)
         return whole
 
     @classmethod

@@ -9,7 +9,7 @@ import numpy as np
 
 from octl.mdp import kernels
 from octl.mdp.model import MDP
-from octl.mdp.reading import csr, row_sums, sealed
+from octl.mdp.reading import csr, sealed
 from octl.native.threads import get_threads
 
 EPS = float(np.finfo(float).eps)
@@ -42,8 +42,10 @@ class Pairs:
             rewards[mdp.terminal] = -np.inf
             rest = np.where(mdp.terminal, mdp.payoffs, np.where(mdp.allowed.any(1), 0, -np.inf))
         if mdp.ends is not None:
-            leaks = row_sums(matrix.indptr, mdp.ends & (matrix.data > 0))
-            data = np.where(mdp.ends, 0, matrix.data)
+            cut, data = np.flatnonzero(mdp.ends), matrix.data.copy()
+            cut = cut[data[cut] > 0].astype(matrix.indptr.dtype)
+            leaks[np.searchsorted(matrix.indptr, cut, "right") - 1] = True
+            data[cut] = 0
             matrix = csr(data, matrix.indices, matrix.indptr, mdp.n_states)
         first = np.arange(0, rewards.size + 1, mdp.n_actions)
         closed = not (mdp.terminal.any() or leaks.any())
@@ -65,7 +67,7 @@ class Pairs:
 
     @cached_property
     def live(self) -> np.ndarray:
-        return row_sums(self.first, self.usable)
+        return np.logical_or.reduceat(self.usable, self.first[:-1])
 
     @cached_property
     def owner(self) -> np.ndarray:
@@ -107,7 +109,7 @@ class Pairs:
 
     def first_of(self, marked: np.ndarray) -> np.ndarray:
         """Each state's first pair among the `marked` ones, given in order; −1 if it has none."""
-        choice = np.full(self.states, kernels.FIXED)
+        choice = np.full(self.states, -1)
         owners = self.owner[marked]
         leading = np.diff(owners, prepend=-1) > 0
         choice[owners[leading]] = marked[leading]

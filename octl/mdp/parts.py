@@ -112,8 +112,7 @@ def _visits(chain: Pairs, initial: np.ndarray) -> np.ndarray:
     if chain.discount == 1:
         recurrent = end_components(chain, chain.usable)[0] >= 0
     back = matrix.multiply(~recurrent[:, None]).T.tocsr()
-    back = csr(back.data, back.indices, back.indptr, chain.states)
-    visits = np.maximum(Chain(back, initial, chain.discount, False).solve(initial.copy()), 0)
+    visits = np.maximum(Chain.of(back, initial, chain.discount).solve(initial.copy()), 0)
     if recurrent.any():
         back = matrix.T.tocsr()
         back = csr(back.data, back.indices, back.indptr, chain.states)

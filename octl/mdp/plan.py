@@ -24,8 +24,9 @@ class Plan(Solution):
     first allowed action. With a horizon H, both are for step 0, and `stage_values` (H + 1, S)
     and `stage_actions` (H, S) hold every step's.
 
-    For each iteration, `residuals` has max |TV − V| and `changes` the number of states whose
-    best action changed. `iterates` has the values, if the planner was told to `record` them.
+    For each iteration, `residuals` has max |TV − V|, `spans` the part of it that shifting every
+    value alike cannot remove, and `changes` the number of states whose best action changed.
+    `iterates` has the values, from the start on, if the planner was told to `record` them.
     """
 
     mdp: MDP
@@ -34,6 +35,7 @@ class Plan(Solution):
     error: float
     residuals: np.ndarray
     _: KW_ONLY
+    spans: np.ndarray | None = None
     changes: np.ndarray | None = None
     iterates: np.ndarray | None = None
     stage_values: np.ndarray | None = None
@@ -89,7 +91,7 @@ class Plan(Solution):
         """Each iteration's residual, beside the γᵏ bound that value iteration obeys."""
         from octl.plot.tabular import draw_convergence
 
-        return draw_convergence(self.residuals, self.mdp.discount, ax)
+        return draw_convergence(self.residuals, self.mdp.discount, self.spans, ax)
 
     def __repr__(self) -> str:
         return (

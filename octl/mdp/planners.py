@@ -9,9 +9,9 @@ from octl.core import checks
 from octl.core.errors import ModelError, SolveError
 from octl.core.features import Feature
 from octl.core.method import Method
-from octl.mdp import kernels, ties
+from octl.mdp import sweeps, ties
 from octl.mdp.bellman import Bellman
-from octl.mdp.chain import FACTORING, Chain
+from octl.mdp.chain import FACTORING
 from octl.mdp.horizon import backward_induction
 from octl.mdp.iteration import DEFAULT_TOL, Iteration
 from octl.mdp.model import MDP
@@ -26,7 +26,7 @@ class Planner(Method):
 
     `tol=None` means 1e-6, or as near as floating point can hold larger values. `start` gives
     first values (S,), such as an earlier solution's. `record` keeps every iterate. With a finite
-    horizon, every planner is backward induction, which is exact in one pass.
+    horizon, every planner is backward induction, exact but for rounding, and takes no settings.
 
     Raises SolveError at `max_iterations`, or if a total reward is +inf or has no limit.
     """
@@ -56,14 +56,7 @@ class Planner(Method):
         if self.start is not None and self.start.shape not in ((), (mdp.n_states,)):
             raise ModelError(f"`start` has shape {self.start.shape}, for {mdp.n_states} states.")
         if mdp.horizon is not None:
-            plan = backward_induction(mdp, mdp.horizon)
-            if self.tol is not None and plan.error > self.tol:
-                raise SolveError(
-                    f"Rounding may reach {plan.error:.3g} over {mdp.horizon:,} steps, which is "
-                    f"above `tol`. Raise it, or pass tol=None.",
-                    plan.values,
-                )
-            return plan
+            return backward_induction(mdp, mdp.horizon)
         reduction = Reduction(Pairs.of(mdp), mdp.describe)
         if reduction.doomed.all() and mdp.discount == 1:
             raise SolveError(
@@ -79,6 +72,7 @@ class Planner(Method):
             ties.as_actions(_decide(run, values), mdp.allowed),
             run.error,
             np.array(run.residuals),
+            spans=np.array(run.spans),
             changes=np.array(run.changes),
             iterates=None if run.iterates is None else np.array(run.iterates),
             error_is_bound=True,
@@ -123,7 +117,7 @@ class ValueIteration(Planner):
             return run.values
         pairs, values = run.bellman.pairs, run.values.copy()
         for span in spans(pairs.states, pairs.matrix.nnz):
-            kernels.gauss_seidel(span, *pairs.arrays, values)
+            sweeps.gauss_seidel(span, *pairs.arrays, values)
         return values
 
 
@@ -178,19 +172,18 @@ class ModifiedPolicyIteration(Planner):
             self._set(sweeps=checks.whole("sweeps", self.sweeps))
 
     def advance(self, run: Iteration) -> np.ndarray:
-        bellman, pairs = run.bellman, run.bellman.pairs
+        bellman = run.bellman
         if self.sweeps is not None:
-            return Chain.of(pairs, bellman.choice).relax(run.values, self.sweeps, 0.0)
-        changed = bellman.changes / pairs.states if len(run.changes) > 1 else 1.0
-        target = max(
-            bellman.width * min(0.1, max(changed, 1e-3)),
-            min(run.goal, bellman.width) / 2,
-            bellman.noise,
-        )
-        if run.sweeps > 3 * FACTORING:
+            return bellman.chain().follow(run.values, self.sweeps)
+        # Evaluate closely only if that has been paying off in the residual, or the policy is final.
+        settled = len(run.spans) > 1 and not bellman.changes
+        gained = bellman.width / run.spans[-2] if len(run.spans) > 1 else 1.0
+        share = 0.0 if settled else 0.1 * min(max(gained, 0.1), 1)
+        target = max(share * bellman.width, min(run.goal, bellman.width) / 2, bellman.noise)
+        if run.sweeps > 3 * FACTORING or (settled and run.sweeps > FACTORING / 2):
             return run.evaluate(target)
-        chain = Chain.of(pairs, bellman.choice)
-        values = chain.relax(run.values, 20 if changed > 0.01 else 60, target)
+        chain = bellman.chain()
+        values = chain.relax(run.values, 60 if settled else 30, target)
         run.sweeps += chain.sweeps
         return values
 

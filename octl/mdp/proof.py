@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from octl.mdp.bellman import Bellman
-from octl.mdp.chain import Chain
 from octl.mdp.graph import Graph
 from octl.mdp.pairs import EPS, Pairs
 
@@ -52,7 +51,7 @@ def duration(pairs: Pairs, values: np.ndarray) -> tuple[float, float]:
             return longest, epsilon * longest * (1 + 8 * EPS)
         if bellman.noise > 0.1 or endless(clock, bellman.choice).any():
             break
-        steps = Chain.of(clock, bellman.choice).solve(longer, 0.25)
+        steps = bellman.chain().solve(longer, 0.25)
     return math.inf, math.inf
 
 

@@ -53,8 +53,11 @@ def step(mdp: MDP, state: int, action: int, *, rng: Any = None) -> tuple[int, fl
         raise ModelError(f"There is no step from {mdp.describe(state, action)}: {cause}.")
     row, matrix = state * mdp.n_actions + action, mdp.transitions
     entry = _draw(unsigned(matrix), row, np.random.default_rng(rng).random())
-    reward, ended = _outcome(mdp, row, entry)
-    return int(matrix.indices[entry]), float(reward), bool(ended)
+    after, reward = int(matrix.indices[entry]), float(_rewards(mdp, row, entry))
+    if mdp.ends is not None and mdp.ends[entry]:
+        return after, reward, True
+    stopped, worth = _stopping(mdp, after)
+    return after, reward + _discounted(mdp, float(worth)), bool(stopped)
 
 
 def sample(
@@ -73,36 +76,14 @@ def sample(
     limit = _LONGEST if capped else math.ceil(min(wanted, mdp.horizon or math.inf))
     weights, varies = read_policy(mdp, policy)
     starts = rng.choice(mdp.n_states, count, p=mdp.initial)
-    now, returns, t, pieces = starts.copy(), np.zeros(count), 0, []
-    while t < limit and (now >= 0).any():
-        stage, length = mdp.stage(t), 1 if varies else min(max(t, 16), limit - t)
+    stopped, worth = _stopping(mdp.stage(0), starts)
+    now, returns, t, pieces = np.where(stopped, -1, starts), worth, 0, list[Any]()
+    while t < limit and ((now >= 0).any() or not pieces):
+        # Steps are taken in growing batches, but the last before the horizon stands alone.
+        length = 1 if varies else max(1, min(max(t, 16), limit - t - 1))
         checks.require_memory(80.0 * count * (t + length), "These episodes", "Pass fewer `steps`.")
-        taken, going = weights(t), np.flatnonzero(now >= 0)
-        idle = going[np.diff(taken.indptr)[now[going]] == 0]
-        returns[idle] += (
-            mdp.discount**t * np.where(stage.terminal, stage.payoffs, -np.inf)[now[idle]]
-        )
-        now[idle] = -1
-        rows, entries = np.full((2, count, length), -1)
-        after = mdp.stage(min(t + 1, len(mdp.stages) - 1))
-        ends = sealed(np.zeros(0, bool) if stage.ends is None else stage.ends)
-        stops = after.terminal | ~after.allowed.any(axis=1)
-        _walk(
-            unsigned(taken),
-            unsigned(stage.transitions),
-            ends,
-            stops,
-            rng.random((count, length, 2)),
-            now,
-            rows,
-            entries,
-        )
-        moved = rows >= 0
-        states, rewards = np.full(rows.shape, -1), np.zeros(rows.shape)
-        states[moved] = stage.transitions.indices[entries[moved]]
-        rewards[moved] = _outcome(stage, rows[moved], entries[moved], after)[0]
-        returns += rewards @ np.maximum(mdp.discount ** np.arange(t, t + length), 1e-300)
-        pieces.append((states, np.where(moved, rows % mdp.n_actions, -1), rewards))
+        pieces.append(_advance(mdp, weights(t), t, now, rng.random((count, length, 2))))
+        returns += pieces[-1][2] @ np.maximum(mdp.discount ** np.arange(t, t + length), 1e-300)
         t += length
     if (going := now >= 0).any() and capped:
         raise ModelError(f"An episode was still going after {t:,} steps. Pass `steps` to cut it.")
@@ -115,18 +96,37 @@ def sample(
     return Episodes(np.c_[starts, states], actions, rewards, lengths, returns, ended)
 
 
-def _outcome(mdp: MDP, rows: Any, entries: Any, after: MDP | None = None) -> tuple[Any, Any]:
-    """The reward of each transition, payoff included, and whether it ends the episode."""
-    after, states = after or mdp, mdp.transitions.indices[entries]
+def _advance(mdp: MDP, weights: Any, t: int, now: np.ndarray, chances: np.ndarray) -> Any:
+    """The states, actions and rewards of a batch of steps from `t` on. Updates `now`."""
+    stage, everywhere = mdp.stage(t), np.arange(mdp.n_states)
+    if t + 1 == mdp.horizon:
+        stops = mdp.terminal & (not mdp.stages)
+        worth = np.where(stops, mdp.payoffs, 0)
+    else:
+        stops, worth = _stopping(mdp.stage(t + 1), everywhere)
+    ends = sealed(np.zeros(0, bool) if stage.ends is None else stage.ends)
+    rows, entries = np.full((2, *chances.shape[:2]), -1)
+    _walk(unsigned(weights), unsigned(stage.transitions), ends, stops, chances, now, rows, entries)
+    moved, states, rewards = rows >= 0, np.full(rows.shape, -1), np.zeros(rows.shape)
+    states[moved] = after = stage.transitions.indices[entries := entries[moved]]
+    payoffs = np.where(ends[entries] if len(ends) else False, 0, worth[after])
+    rewards[moved] = _rewards(stage, rows[moved], entries) + _discounted(mdp, payoffs)
+    return states, np.where(moved, rows % mdp.n_actions, -1), rewards
+
+
+def _rewards(mdp: MDP, rows: Any, entries: Any) -> Any:
     each = mdp.transition_rewards
-    reward = mdp.rewards.ravel()[rows] if each is None else each[entries]
-    cut = np.False_ if mdp.ends is None else mdp.ends[entries]
-    terminal = after.terminal[states]
-    stopped = terminal | ~after.allowed[states].any(axis=-1)
-    payoff = np.where(terminal, after.payoffs[states], -np.inf)
-    return reward + mdp.discount * np.where(
-        stopped & ~cut & (mdp.discount > 0), payoff, 0
-    ), stopped | cut
+    return mdp.rewards.ravel()[rows] if each is None else each[entries]
+
+
+def _stopping(mdp: MDP, states: Any) -> tuple[Any, Any]:
+    """Whether episodes stop in these states, and what stopping is worth."""
+    terminal, stuck = mdp.terminal[states], ~mdp.allowed[states].any(axis=-1)
+    return terminal | stuck, np.where(terminal, mdp.payoffs[states], np.where(stuck, -np.inf, 0))
+
+
+def _discounted(mdp: MDP, worth: Any) -> Any:
+    return mdp.discount * worth if mdp.discount else 0.0
 
 
 @jit

@@ -31,11 +31,15 @@ def onward(
 ) -> np.ndarray:
     """As `lowest`, but preferring the tied pair most likely to bring the episode's end nearer."""
     choice, marked = lowest(pairs, values, window, choice, contested)
-    if not (np.diff(pairs.owner[marked]) == 0).any() or (pairs.closed and pairs.discount < 1):
+    owners = marked // (len(pairs.rewards) // pairs.states)
+    if not (twice := np.diff(owners) == 0).any() or (pairs.closed and pairs.discount < 1):
         return choice
-    usable = pairs.mask(choice)
+    usable, goals = pairs.mask(choice if pairs.discount == 1 else marked), ~pairs.live
     usable[marked] = True
-    graph, goals = Graph(pairs, usable), ~pairs.live
+    if pairs.discount < 1:
+        # A discount makes every best action safe, so it is enough to head out of the tied region.
+        goals = np.bincount(owners[1:][twice], minlength=pairs.states) == 0
+    graph = Graph(pairs, usable)
     better = graph.toward(goals)
     if pairs.discount == 1 and (stuck := (better < 0) & ~goals).any():
         # With no end to head for, head for a free loop in which nothing more is to be had.

@@ -52,16 +52,23 @@ def draw_values(
     return ax
 
 
-def draw_convergence(residuals: np.ndarray, discount: float, ax: "Axes | None" = None) -> "Axes":
-    """Residuals on a log scale, beside γᵏ times the first."""
-    ax, k = axes(ax), np.arange(len(residuals))
+def draw_convergence(
+    residuals: np.ndarray,
+    discount: float,
+    spans: np.ndarray | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Residuals on a log scale, beside γᵏ times the first, and their `spans` if those differ."""
+    ax, k, curves = axes(ax), np.arange(len(residuals)), {"max |TV − V|": residuals}
+    if spans is not None and not np.allclose(spans, residuals, rtol=0.01, atol=0):
+        curves["max − min of TV − V"] = spans
     if (positive := residuals > 0).any():
-        ax.set_yscale("log")
-        residuals = np.where(positive, residuals, np.nan)
-    ax.plot(k, residuals, marker="." if len(k) <= 50 else "", label="residual")
+        ax.set_yscale("log", nonpositive="mask")
+    for label, curve in curves.items():
+        ax.plot(k, curve, marker="." if len(k) <= 50 else "", label=label)
     if 0 < discount < 1 and positive[:1].any():
         ax.plot(k, residuals[0] * discount**k, "--", color="0.4", label="γᵏ bound")
-    ax.set(xlabel="iteration k", ylabel="max |TV − V|")
+    ax.set(xlabel="iteration k", ylabel="residual")
     ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
