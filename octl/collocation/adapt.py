@@ -53,8 +53,10 @@ class Search:
             used = [phase.setup for phase in found.transcription.phases]
             setups = [
                 s._replace(guess=path, mesh=path.mesh, scales=next_scales(s.stage, path, s.scales))
-                for s, path in zip(used, found.paths, strict=True)
+                for s, path in zip(setups, found.paths, strict=True)
             ]
+            if any(a.problem is not b.problem for a, b in zip(used, setups, strict=True)):
+                continue  # That solve had a stricter limit on its horizon.
             size = max(sum(s.scales.cost for s in setups), 1e-6 * _typical(setups)) or 1.0
             if longer := tail.lengthened(setups[-1], size):
                 setups[-1] = longer
@@ -142,10 +144,13 @@ class Search:
         for setup in setups:
             guess = shaken(setup.guess, setup.scales.sizes, amount, self.rng)
             mesh, horizon = setup.mesh, setup.problem.horizon
-            if isinstance(horizon, Free):
-                guess = guess.replace(
-                    duration=np.clip(stretch * guess.duration, horizon.lo, horizon.hi)
-                )
+            if isinstance(horizon, Free) and stretch != 1:
+                duration = float(np.clip(stretch * guess.duration, horizon.lo, horizon.hi))
+                guess = guess.replace(duration=duration)
+                if stretch > 1:
+                    # Or the cost pulls the horizon straight back to where nothing is feasible.
+                    longer = Free(min(duration, (horizon.lo + horizon.hi) / 2), horizon.hi)
+                    setup = setup._replace(problem=setup.problem.replace(horizon=longer))
             if self.method.refines and not setup.problem.model.dt:
                 mesh = split(mesh, parts if len(mesh.nodes) < 500 else 1)
             varied.append(setup._replace(guess=guess, mesh=mesh))
