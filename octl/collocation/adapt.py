@@ -48,6 +48,7 @@ class Search:
         """The optimum from the guesses and meshes in `setups`, or SolveError."""
         tol, tail = self.method.tol, Tail(setups[-1].problem, self.method.tol)
         inherited = isinstance(setups[0].guess, Path)
+        record = math.inf, 0, 0  # The error, nodes and round when the error last halved.
         for count in progress("Collocation", range(1, _ROUNDS + 1), math.inf):
             found = self._solve(setups, first=count == 1)
             used = [phase.setup for phase in found.transcription.phases]
@@ -81,6 +82,11 @@ class Search:
             )
             if scaled and (max(spent, local) <= tol or not self.method.refines):
                 return self._optimum(setups, judged, error, size, count)
+            nodes, worst = sum(len(s.mesh.nodes) for s in setups), max(spent, local)
+            if worst < record[0] / 2:
+                record = worst, nodes, count
+            if count > record[2] + 12 or count > record[2] + 3 and nodes > max(4 * record[1], 1000):
+                break
             if self.method.refines:
                 estimates = iter(judged)
                 for k, setup in enumerate(setups):
@@ -172,8 +178,10 @@ class Search:
         return Optimum(tuple(legs), float(error), self.method.tol, rounds, self.iterations)
 
     def _raise(self, message: str, found: Iterate) -> NoReturn:
-        pairs = zip(self.statement.problems, found.paths, strict=True)
-        last = [Leg(problem, path, np.zeros((0, 3))).trajectory for problem, path in pairs]
+        pairs = zip(found.transcription.phases, found.paths, strict=True)
+        last = [
+            Leg(phase.setup.problem, path, np.zeros((0, 3))).trajectory for phase, path in pairs
+        ]
         raise SolveError(message, last[0] if len(last) == 1 else tuple(last))
 
 

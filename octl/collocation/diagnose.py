@@ -8,8 +8,10 @@ import numpy as np
 
 from octl.collocation.estimate import Estimate
 from octl.collocation.path import Path
+from octl.collocation.solution import Leg
 from octl.collocation.transcription import Phase, Transcription
-from octl.core.errors import listing
+from octl.core.errors import SolveError, listing
+from octl.core.lookup import check_ranges
 from octl.core.problem import Problem
 from octl.core.space import labels_of
 from octl.core.variables import Free
@@ -89,6 +91,31 @@ def explain_stall(
         f"and the worst part is {max(found)[1]}.\nThe problem may have no optimum: a control that "
         "enters linearly needs bounds. Else smooth or split at any jump, or loosen `tol`."
     )
+
+
+def check_tables(leg: Leg) -> None:
+    """Raise SolveError if the answer reads a `LookupTable` where it has neither data nor a rule."""
+    problem, path = leg.problem, leg.path
+    t, p = path.times(path.mesh.nodes)[:, None], path.p[:-1]
+    along = t, path.x, path.mesh.on_nodes(path.u), p, problem.model.calm
+    at_end = t[-1:], path.x[-1], path.x[0], p
+    uses = [
+        (problem.model.dynamics, along),
+        (problem.running_cost, along),
+        (problem.terminal_cost, at_end),
+    ]
+    uses += [(integral.function, along) for integral in problem.integrals]
+    sets = (
+        (problem.constraints, along),
+        (problem.boundary, at_end),
+        (problem.target, (*at_end[:2], p)),
+    )
+    for function, arguments in uses + [(s.clauses, arguments) for s, arguments in sets if s]:
+        if found := check_ranges(function.formula, *arguments):
+            message = (
+                f"The answer cannot be trusted from t = {arguments[0][found[0], 0]:.4g}. {found[1]}"
+            )
+            raise SolveError(message, leg.trajectory)
 
 
 def _result_names(problem: Problem) -> tuple[list[str], list[str]]:

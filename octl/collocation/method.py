@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from octl.collocation.adapt import Search
+from octl.collocation.diagnose import check_tables
+from octl.collocation.magnitudes import joined_leg
 from octl.collocation.schemes import SCHEMES
 from octl.collocation.solution import Optimum
 from octl.collocation.start import first_setups
@@ -99,9 +101,18 @@ class Collocation(Method):
         _refuse_constant_cost(phases)
         # Every result is checked for NaN where it matters, and a failed iterate is full of them.
         with np.errstate(all="ignore"):
-            return with_targets(phases, self.guess, self._solve)
+            best = with_targets(phases, self.guess, self._solve)
+        for leg in best.phases:
+            check_tables(leg)
+        return best
 
     def _solve(self, statement: Phases, guess: Any) -> Optimum:
+        setups, informed = first_setups(self, statement, guess, split=True)
+        best = Search(self, statement, informed).run(setups)
+        pairs = zip(best.phases, statement.problems, strict=True)
+        legs = [joined_leg(leg, problem, self.tol) for leg, problem in pairs]
+        if all(legs):
+            return best.replace(phases=tuple(legs))
         setups, informed = first_setups(self, statement, guess)
         return Search(self, statement, informed).run(setups)
 

@@ -85,6 +85,9 @@ def _plan(e: Estimate, k: int, degree: int, tol: float, summed: float) -> tuple[
         spot = e.s[sample].clip(0.1, 0.9) if breach > 1 else 0.5
         cuts = [spot] if excess < 30 else [spot * 0.7, spot, spot + 0.3 * (1 - spot)]
         return cuts, _shared_out(cuts, min(degree, 5))
+    if breach > inner and degree > 1 and e.path.mesh.widths[k] ** 2 < tol / 10:
+        # A polynomial overshoots a jump however narrow its interval is, but a constant does not.
+        return [], [1]
     if rough[k] and not junctions:
         around = e.s[[max(spots[k] - 1, 0), min(spots[k] + 1, len(e.s) - 1)]]
         cuts = [cut for cut in around.tolist() if 0 < cut < 1]

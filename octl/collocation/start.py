@@ -8,6 +8,7 @@ import numpy as np
 
 from octl.collocation import guess as guesses
 from octl.collocation.horizon import stepped
+from octl.collocation.magnitudes import with_parts
 from octl.collocation.mesh import Mesh
 from octl.collocation.path import Path, Sketch
 from octl.collocation.scaling import first_scales, next_scales
@@ -26,16 +27,26 @@ if TYPE_CHECKING:
     from octl.collocation.method import Collocation
 
 
-def first_setups(method: "Collocation", statement: Phases, guess: Any) -> tuple[list[Setup], bool]:
-    """Each phase ready to solve, and whether the guess is a path that the system can follow."""
+def first_setups(
+    method: "Collocation", statement: Phases, guess: Any, *, split: bool = False
+) -> tuple[list[Setup], bool]:
+    """Each phase ready to solve, and whether the guess is a path that the system can follow.
+
+    `split` asks for each |u| to be stated by its two parts.
+    """
     setups: list[Setup] = []
     offered = _by_phase(guess, statement)
     for problem, given in zip(statement.problems, offered, strict=True):
         shoots = method.scheme == "shooting" and not problem.model.dt
-        stage = stage_of(problem, (method.degree or 4) if shoots else 0)
-        sketch = _sketch(problem, stage, given, setups[-1] if setups else None)
+        substeps = (method.degree or 4) if shoots else 0
+        sketch = _sketch(
+            problem, stage_of(problem, substeps), given, setups[-1] if setups else None
+        )
         if given:
             problem, sketch = guesses.on_nearest_turns(problem, sketch)
+        if split:
+            problem, sketch = with_parts(problem, sketch)
+        stage = stage_of(problem, substeps)
         scales = first_scales(problem, stage, sketch)
         mesh = _mesh(method, problem, stage, sketch, scales.sizes, not isinstance(given, Mapping))
         if isinstance(sketch, Path):

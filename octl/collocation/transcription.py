@@ -11,6 +11,7 @@ from octl.collocation.path import Path, Sketch
 from octl.collocation.scaling import Scales, variation
 from octl.collocation.schemes import samples
 from octl.collocation.stage import Stage, link_element, shared, upper_limits
+from octl.collocation.turns import unwound
 from octl.core.phases import Phases
 from octl.core.piecewise import Piecewise
 from octl.core.problem import Problem
@@ -254,7 +255,7 @@ class Phase:
         masses = np.hstack(
             [on_z[self.x], mesh.on_nodes(on_g[self.constraints][:, stage.on_states])]
         )
-        return Path(
+        path = Path(
             start=z[self.knots[0]],
             duration=durations.sum(),
             p=p,
@@ -274,6 +275,7 @@ class Phase:
             on_integrals=on_g[self.integrals],
             sensitivity=np.nansum(pulls[:, -len(p) :], axis=0) + end_pulls[0, -len(p) :],
         )
+        return unwound(stage, self.setup.problem.model.controls, path)
 
     def _held(self, masses: np.ndarray) -> np.ndarray:
         """At which nodes a constraint on the states bears some load."""

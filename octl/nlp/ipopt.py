@@ -91,7 +91,7 @@ class Program:
             "acceptable_constr_viol_tol": 100 * tol,
             "acceptable_iter": 8,
             "max_iter": max_iterations,
-            "bound_relax_factor": min(tol / 100, 1e-10),
+            "bound_relax_factor": 0,
             "honor_original_bounds": "yes",
             "mu_strategy": "adaptive",
             "mumps_pivot_order": 6,  # QAMD is quick, and copes with dense rows such as a free time.
