@@ -2,13 +2,14 @@
 
 import math
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from octl.core.errors import ModelError, SolveError
 from octl.core.frozen import Frozen
 from octl.core.grid import Grid
+from octl.core.grid_rules import GridRules
 from octl.core.method import solve
 from octl.mdp import Planner
 
@@ -33,11 +34,13 @@ def interior(grid: Grid, share: float) -> np.ndarray:
 
 def estimate(solution: "BridgeSolution") -> Accuracy | None:
     """None if the grid is so coarse that a coarser one has no answer."""
+    from scipy import ndimage
+
     bridge, grid, problem = solution.method, solution.grid, solution.problem
     nodes = grid.nodes
 
-    def solved(grid: Grid, **settings: Any) -> "BridgeSolution":
-        return solve(problem, type(bridge)(grid, **settings))
+    def solved(grid: Grid) -> "BridgeSolution":
+        return solve(problem, type(bridge)(grid))
 
     def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.abs(np.subtract(a, b, out=np.full(grid.shape, np.nan), where=np.isfinite(a + b)))
@@ -48,15 +51,21 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     try:
         default = solution.values if exact and not own else solved(grid).values
         half = solved(halved(grid))
-        coarse = wide = half.value(nodes)
-        if (wider := _widened(half.grid)).shape != half.grid.shape:
-            wide = solved(wider, dt=half.dt, actions=half.actions).value(nodes)
+        # A dearer charge shows the nodes from which even the wider grid is left.
+        rules = GridRules(problem, _widened(half.grid))
+        rules.charge = 2 * half.charge
+        actions = None if rules.controls.varying else half.actions
+        wider = type(bridge)(rules.grid, dt=half.dt, actions=actions).under(rules)
+        coarse, wide = half.value(nodes), wider.value(nodes)
     except (SolveError, ModelError):
         return None
     refining, widening = gap(default, coarse), np.nan_to_num(gap(coarse, wide))
     finite = np.isfinite(solution.values)
     noticeable = 0.01 * np.abs(wide) + _mean(refining, interior(grid, 0.5))
     edge_dependent = (widening > noticeable) | (np.isfinite(wide) & ~np.isfinite(coarse) & ~finite)
+    # A coarse node answers for the fine ones round it.
+    modes = ["wrap" if wraps else "nearest" for wraps in grid.periodic]
+    edge_dependent = ndimage.maximum_filter(edge_dependent, 5 if grid.ndim < 3 else 3, mode=modes)
     counted = finite & (~edge_dependent | interior(grid, 0.5))
 
     # If each halving of the spacing divides the error by r, the error is the last change / (r − 1).

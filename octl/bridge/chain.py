@@ -17,6 +17,7 @@ from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.grid_step import GridStep
 from octl.core.problem import Problem
+from octl.core.variables import Free
 from octl.mdp import MDP
 from octl.native import Formula, Table
 
@@ -77,7 +78,14 @@ def to_mdp(
     """
     require_supported(problem, "to_mdp")
     require_stationary_or_finite(problem, "to_mdp")
-    return Chain(GridRules(problem, grid), actions, dt, weights).mdp()
+    if isinstance(free := problem.horizon, Free) and (free.lo, free.hi) != (0, math.inf):
+        raise UnsupportedError(
+            f"An MDP over the states alone cannot keep to the limits of {free!r}. Pass "
+            "problem.replace(horizon=octl.Free()), or use octl.Bridge, which checks them."
+        )
+    rules = GridRules(problem, grid)
+    rules.check_defined()
+    return Chain(rules, actions, dt, weights).mdp()
 
 
 class Chain:
@@ -107,6 +115,8 @@ class Chain:
         self.sampled = actions is None or np.isscalar(actions)
         horizon = rules.probe.horizon
         self.steps = None if horizon == math.inf else round(horizon / self.dt)
+        #: Whether cost accrues for ever with no discount.
+        self.endless = rules.problem.horizon == math.inf and not rules.problem.discount_rate
         self.varying = Feature.TIME_VARYING in rules.problem.features
         self._require_memory(1)
         self._feasible = Table(np.ones(self.grid.size if rules.feasible else 1, np.float32))
@@ -171,7 +181,7 @@ class Chain:
     @cached_property
     def _resting(self) -> np.ndarray | bool:
         rules = self.rules
-        if rules.problem.horizon != math.inf or rules.problem.discount_rate:
+        if not self.endless:
             return False
         return resting_nodes(
             rules, actions_for(rules, None, 49) if self.adaptive else self.actions

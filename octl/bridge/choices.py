@@ -84,7 +84,9 @@ def _time_scale(rules: GridRules) -> float:
 def _is_bang_bang(rules: GridRules) -> bool:
     """Whether some control's cost has next to no curvature, so that it rides its limits."""
     controls = rules.controls
-    reach = np.diag(controls.hi - controls.lo)[~controls.space.periodic]
+    if not (searched := (controls.lo < controls.hi) & ~controls.space.periodic).any():
+        return False
+    reach = np.diag(controls.hi - controls.lo)[searched]
     levels = np.linspace(0, 1, 5)[:, None, None] * reach + np.where(
         reach, controls.lo, controls.rest
     )
@@ -93,7 +95,7 @@ def _is_bang_bang(rules: GridRules) -> bool:
     flat = np.median(bends, axis=0) <= 1e-4 * np.ptp(rules.rates.cost) + 1e-12 * np.abs(costs).max(
         initial=0
     )
-    return bool((flat & reach.any(axis=1)).any())
+    return bool(flat.any())
 
 
 def _fineness(grid: Grid) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import KW_ONLY, field
+from itertools import compress
 from typing import Any
 
 import casadi as ca
@@ -9,7 +10,7 @@ import numpy as np
 
 from octl.bridge.accuracy import halved
 from octl.bridge.chain import SUPPORTED, Chain, require_stationary_or_finite
-from octl.bridge.review import charge_is_low, hopeless, pressed_ends
+from octl.bridge.review import ENDLESS, charge_is_low, hopeless, pressed_ends
 from octl.bridge.solution import BridgeSolution
 from octl.bridge.sweep import Sweep
 from octl.bridge.weights import WEIGHTS, nearest
@@ -75,6 +76,11 @@ class Bridge(Method):
 
     def run(self, statement: Problem) -> BridgeSolution:
         rules = GridRules(statement, self.grid)
+        rules.check_defined()
+        return self.under(rules)
+
+    def under(self, rules: GridRules) -> BridgeSolution:
+        """`run`, with rules that the caller may have changed."""
         sweep = self._settle(rules)
         chain, layers = sweep.chain, sweep.costs.reshape(-1, *self.grid.shape)
         times = np.arange(len(layers) if chain.varying else 1) * chain.dt
@@ -95,9 +101,10 @@ class Bridge(Method):
             ]
             history = history.replace(checkpoints=checkpoints)
         return BridgeSolution(
-            problem=statement,
+            problem=rules.problem,
             method=self.replace(start=None),
             dt=chain.dt,
+            charge=rules.charge,
             actions=None if chain.adaptive else chain.actions,
             values=layers[0],
             controls=sweep.controls[0].reshape(*self.grid.shape, -1),
@@ -117,18 +124,25 @@ class Bridge(Method):
         start = guess and guess(self.grid.nodes, outside="clip").ravel()
         for _ in range(_ATTEMPTS):
             chain = Chain(rules, self.actions, self.dt, self.weights, adaptive)
-            sweep = Sweep(chain, self.method, start)
+            try:
+                sweep = Sweep(chain, self.method, start)
+            except SolveError as error:
+                if chain.endless:
+                    raise SolveError(f"{ENDLESS}\nOf the MDP: {error}", error.last) from error
+                raise
             if not planned:
                 return sweep
-            pressed = pressed_ends(sweep) & free
-            if not (charge_is_low(sweep) or pressed.any()):
+            if (pressed := pressed_ends(sweep) if free else np.zeros((2, 0), bool)).any():
+                rules.widen(pressed)
+            elif charge_is_low(sweep):
+                rules.charge *= 4
+            else:
                 return sweep
-            rules.controls, rules.charge = rules.controls.widened(pressed), 4 * rules.charge
-        names = np.array(rules.model.controls.labels)[pressed.any(axis=0)]
+        names = compress(rules.model.controls.labels, pressed.any(axis=0))
         raise SolveError(
             f"The best {listing(names)} kept growing, so there may be no optimum. Bound it."
             if pressed.any()
-            else "The values kept growing, so they may be infinite. Add a `discount_rate`.",
+            else ENDLESS,
             sweep.costs,
         )
 

@@ -7,6 +7,11 @@ from octl.bridge.sweep import Sweep
 from octl.core.errors import SolveError
 from octl.core.variables import Free
 
+ENDLESS = (
+    "With no discount, the cost is finite only if paths can end, or settle where it is zero, and "
+    "on this grid they cannot. Add a `discount_rate`, or widen the grid to hold such a place."
+)
+
 
 def pressed_ends(sweep: Sweep) -> np.ndarray:
     """The open ends (2, controls) at which the policy often sits, away from the grid's edge."""
@@ -45,6 +50,8 @@ def hopeless(sweep: Sweep) -> np.ndarray:
     start, from more than a few nodes) do not arrive within the limits of a free horizon.
     """
     rules, horizon = sweep.rules, sweep.rules.problem.horizon
+    if sweep.chain.endless and sweep.costs.min() > 0.6 * rules.charge and sweep.losses.min() > 0.5:
+        raise SolveError(ENDLESS, sweep.costs)
     if not isinstance(horizon, Free):
         return sweep.losses > 0.5 if rules.feasible else np.zeros(sweep.costs.shape, bool)
     lost, durations = sweep.failures() > 0.5, sweep.durations()

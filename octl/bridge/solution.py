@@ -26,13 +26,15 @@ class BridgeSolution(Solution):
     `values` is the cost to go from each node at t = 0, and `value(x, t)` interpolates it. Both are
     infinite where a constraint cannot be kept or a compulsory target cannot be reached.
     `controls` (*shape, controls) has each node's choice among `actions` (count, controls), which
-    is None if they were adapted to each node. The MDP's step is `dt`. A planner has `iterations`; a learner has `samples` and `history`, whose checkpoints'
+    is None if they were adapted to each node. The MDP's step is `dt`, and leaving the grid costs
+    `charge`. A planner has `iterations`; a learner has `samples` and `history`, whose checkpoints'
     policies take states.
     """
 
     problem: Problem
     method: "Bridge"
     dt: float
+    charge: float
     actions: np.ndarray | None
     values: np.ndarray
     controls: np.ndarray
@@ -77,28 +79,27 @@ class BridgeSolution(Solution):
     ) -> "Axes":
         """Draw the "value", the "error", the "policy" or a control by name, with runs over it.
 
-        Above two dimensions, `at` fixes some states. Returns the axes.
+        Above two dimensions, `at` fixes some states. `edge_dependent` nodes are hatched. Returns the axes.
         """
         from octl.plot.fields import Plane, field
 
         plane, controls = Plane.of(self.grid, at=at), self.problem.model.controls.labels
         one_of("quantity", what, ("value", "error", "policy", *controls))
-        style: dict[str, Any] = {"paths": [getattr(path, "x", path) for path in paths]}
+        label, doubtful = what, None
         if what == "value":
-            values = self.value(plane.nodes, t)
-            # The charge at the edge would otherwise take up all the colours.
-            if values.ndim == 2 and (finite := values[np.isfinite(values)]).size:
-                style["vmax"] = np.quantile(finite, 0.85)
-            return field(plane, values, "cost to go", ax, **style)
-        if what == "error":
-            if self.errors is None:
-                raise SolveError("The grid is too coarse for its error to be estimated.")
+            label, values = "cost to go", self.value(plane.nodes, t)
+        elif what != "error":
+            j = controls.index(what) if what in controls else 0
+            label, values = controls[j], self.policy(plane.nodes, t)[..., j]
+        elif self.errors is None:
+            raise SolveError("The grid is too coarse for its error to be estimated.")
+        else:
+            values = plane.take(self.errors)
+        signed = what not in ("value", "error")
+        if not signed and self.edge_dependent is not None:
             doubtful = plane.take(self.edge_dependent)
-            return field(plane, plane.take(self.errors), "error", ax, doubtful=doubtful, **style)
-        j = controls.index(what) if what in controls else 0
-        return field(
-            plane, self.policy(plane.nodes, t)[..., j], controls[j], ax, signed=True, **style
-        )
+        drawn = [getattr(path, "x", path) for path in paths]
+        return field(plane, values, label, ax, paths=drawn, doubtful=doubtful, signed=signed)
 
     def __repr__(self) -> str:
         count = "adapted" if self.actions is None else len(self.actions)

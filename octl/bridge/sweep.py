@@ -14,6 +14,8 @@ from octl.mdp import MDP, ModifiedPolicyIteration, Planner
 
 # Adapting the actions stops when a round lowers the mean value by less than this share of it.
 _SETTLED, _MOST_ROUNDS = 3e-3, 100
+# In following a policy, a path of about this many steps counts as endless.
+_FOREVER = 1e5
 
 
 class Sweep:
@@ -72,8 +74,9 @@ class Sweep:
         return self._total(self._followed[1], 1, self._infeasible(0))
 
     def durations(self) -> np.ndarray:
-        """Each node's expected time until its path ends; infinite if it may never."""
-        return -self._total(np.full_like(self._followed[1], -self.chain.dt), 1, 0)
+        """Each node's expected time until its path ends; infinite if it is likely never to."""
+        steps = self._total(np.ones_like(self._followed[1]), 1, 0, tol=0.1)
+        return np.where(steps < _FOREVER / 2, steps * self.chain.dt, np.inf)
 
     def _solve(self, mdp: MDP, start: np.ndarray | None = None) -> None:
         method = self._method
@@ -131,10 +134,13 @@ class Sweep:
         """The chain under the policy, and its chance of the charge at each step."""
         return self.chain.stage(0, self.controls[0][:, None]), self.chain.lost.astype(float)
 
-    def _total(self, rewards: np.ndarray, discount: float, payoffs: Any) -> np.ndarray:
+    def _total(
+        self, rewards: np.ndarray, discount: float, payoffs: Any, tol: float = 1e-3
+    ) -> np.ndarray:
         """The expected total of `rewards` (S, 1) under the policy, roughly."""
+        discount = min(discount, 1 - 1 / _FOREVER)
         mdp = self._followed[0].replace(rewards=rewards, discount=discount, payoffs=payoffs)
-        return solve(mdp, ModifiedPolicyIteration(1e-3 * (np.abs(rewards).max() or 1))).values
+        return solve(mdp, ModifiedPolicyIteration(tol)).values
 
 
 def _by_time(answer: Any, name: str) -> np.ndarray:

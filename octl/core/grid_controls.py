@@ -60,7 +60,9 @@ class ControlSet:
         """A copy with the open `ends`, a mask (2, controls), moved outwards."""
         wider, growth = copy.copy(self), (factor - 1) / 2 * (self.hi - self.lo) * (ends & self.open)
         wider.lo, wider.hi = np.clip([self.lo - growth[0], self.hi + growth[1]], *self._limits)
-        wider.lo = np.where(self.space.periodic, self.lo, wider.lo)
+        wider.scale = self.scale.copy()
+        for j in range(self.space.size):
+            wider._measure(j)
         return wider
 
     @property
@@ -197,6 +199,12 @@ class ControlSet:
             cheap.append(_first(sizes, extra > _CHEAP * stake) if stake else math.inf)
             if math.isfinite(ends[j]):
                 continue
+            # Each size is a third more than the last, so this fall is faster than linear.
+            if extra[-1] < 1.4 * extra[-2] < 0:
+                raise ModelError(
+                    f"The cost falls ever faster as the control `{self.space.labels[j]}` grows, so "
+                    "there is no minimum. Check the sign of its term, or bound it."
+                )
             # Strong enough to overcome the drift on an axis, and to cross it in good time.
             push = np.median(np.abs(rates.drift - base.drift), axis=1)
             strong = _first(sizes, (push >= 2 * fastest + probe.width * (pace or 1)).any(axis=1))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
@@ -39,22 +39,21 @@ class Probe:
         self.x = lo + unit * (hi - lo)
         self.t = rng.random((_POINTS, 1)) * (self.horizon if self.horizon < math.inf else 1)
 
-    def rates(
-        self, u: np.ndarray, x: np.ndarray | None = None, t: np.ndarray | None = None
-    ) -> Rates:
+    def rates(self, u: np.ndarray, x: Any = None, t: Any = None) -> Rates:
         """At every point, for each of the controls `u`, (..., controls). Undefined ones are 0."""
+        drift, variance, cost = (np.where(np.isfinite(a), a, 0) for a in self.raw_rates(u, x, t))
+        return Rates(drift, variance, cost[..., 0])
+
+    def raw_rates(self, u: np.ndarray, x: Any = None, t: Any = None) -> list[np.ndarray]:
+        """The outputs of `formula`, each (..., points, size)."""
         x, t = self.x if x is None else x, self.t if t is None else t
         shape = np.broadcast_shapes((*u.shape[:-1], 1), x.shape[:-1])
         # One layout of the arrays means one piece of machine code.
         flat = [
-            np.broadcast_to(a, (*shape, a.shape[-1])).reshape(math.prod(shape), -1).copy()
+            np.broadcast_to(a, (*shape, a.shape[-1])).reshape(math.prod(shape), a.shape[-1]).copy()
             for a in (t, x, u[..., None, :])
         ]
-        drift, variance, cost = (
-            np.nan_to_num(a, posinf=0, neginf=0).reshape(*shape, -1)
-            for a in self.formula(*flat, self.model.p)
-        )
-        return Rates(drift, variance, cost[..., 0])
+        return [a.reshape(*shape, -1) for a in self.formula(*flat, self.model.p)]
 
     def slopes(self, u: np.ndarray) -> np.ndarray:
         """∂f/∂x over a fiftieth of the box, (..., points, states, states), for each control."""

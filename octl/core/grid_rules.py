@@ -63,6 +63,12 @@ class GridRules:
             vars(moved).pop(name, None)
         return moved
 
+    def widen(self, ends: np.ndarray) -> None:
+        """Widen the controls at `ends`, as `ControlSet.widened` does, and all that rests on them."""
+        self.controls = self.controls.widened(ends)
+        for name in ("rates", "paces", "charge"):
+            vars(self).pop(name, None)
+
     def numbers(self, values: Any) -> ca.SX:
         """`values` as a column that machine code reads at run time. Keep these rules alive."""
         if not np.size(values):
@@ -188,6 +194,18 @@ class GridRules:
         when, *where = (axis[k] for axis, k in zip([times, *axes], best, strict=True))
         change = Formula([t, x, p], [change]).function(when, where, self.model.p).full().ravel()
         return change * (max(0.5 - max(depths[best], 0), -depths[best]) + 1e-9)
+
+    def check_defined(self) -> None:
+        """Raise ModelError if, at a feasible state, the dynamics or cost is NaN for every control."""
+        probe, p = self.probe, self.model.p
+        drift, variance, cost = probe.raw_rates(self.controls.few())
+        feasible = self.feasible(probe.t, probe.x, p)[:, 0] >= 0 if self.feasible else True
+        for role, values in (("dynamics", drift), ("noise", variance), ("running_cost", cost)):
+            for x in probe.x[np.isnan(values).any(axis=-1).all(axis=0) & feasible]:
+                raise ModelError(
+                    f"`{role}` is NaN at {self.model.states.describe(x)}, which is on the grid. "
+                    "Narrow the grid, or give the state bounds."
+                )
 
     def feasible_nodes(self, t: float = 0.0) -> np.ndarray:
         """Booleans of the grid's shape. Raises ModelError if there is no feasible node."""
