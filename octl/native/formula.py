@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from octl.native.loop import Loop, Operand, Program
 from octl.native.point import Point
-from octl.native.table import keep, table_behind
+from octl.native.table import differentiates_table, keep, table_behind
 from octl.native.tape import Tape
 
 _INLINED_INSTRUCTIONS = 400
@@ -27,6 +27,9 @@ class Formula:
     def __init__(self, inputs: Sequence[ca.SX], outputs: Sequence[Any]) -> None:
         symbols, values = [_flat(i) for i in inputs], [_flat(o) for o in outputs]
         self.function = ca.Function("formula", symbols, values, {"cse": True})
+        if any(map(differentiates_table, self.function.find_functions())):
+            # Replaying folds those calls, and all that they multiply, to zero.
+            self.function = ca.Function("formula", *Tape.of(self.function).replay(), {"cse": True})
         self.input_sizes = tuple(symbol.numel() for symbol in symbols)
         self.output_sizes = tuple(value.numel() for value in values)
         tables = map(table_behind, self.function.find_functions())

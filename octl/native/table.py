@@ -12,6 +12,7 @@ import casadi as ca
 import numpy as np
 from numpy.typing import ArrayLike
 
+_PREFIX = "octl_table_"
 _serials = itertools.count()
 _by_name: WeakValueDictionary[str, "Table"] = WeakValueDictionary()
 _kept: ContextVar[list["Table"] | None] = ContextVar("kept", default=None)
@@ -45,14 +46,23 @@ class Table:
 
     @cached_property
     def _lookup(self) -> "_Lookup":
-        name = f"octl_table_{next(_serials)}"
+        name = f"{_PREFIX}{next(_serials)}"
         _by_name[name] = self
         return _Lookup(name, self.data)
 
 
 def table_behind(function: ca.Function) -> Table | None:
     """The table that `function` looks up, if it is one."""
-    return _by_name.get(function.name())
+    if not (name := function.name()).startswith(_PREFIX):
+        return None
+    if name not in _by_name:
+        raise ReferenceError("A Table was freed while in use. Build inside `keeping_tables()`.")
+    return _by_name[name]
+
+
+def differentiates_table(function: ca.Function) -> bool:
+    """Whether `function` is a derivative of a look-up, and so zero."""
+    return f"_{_PREFIX}" in function.name()
 
 
 @contextmanager
@@ -109,4 +119,5 @@ class _Lookup(ca.Callback):
     ) -> ca.Function:
         shapes = (1, 1), (self.data.shape[1], 1), (seeds, count)
         inputs = [ca.SX.sym("unused", *shape) for shape in shapes]
-        return ca.Function(name, inputs, [ca.SX(results, count)], ins, outs)
+        # Dense, since CasADi leaves stale numbers where a call's derivative has a sparse zero.
+        return ca.Function(name, inputs, [ca.SX.zeros(results, count)], ins, outs)

@@ -17,6 +17,8 @@ BINARY = (
     "fmin fmax atan2 hypot lift printme"
 ).split()
 CODES = {name: getattr(ca, f"OP_{name.upper()}") for name in UNARY + BINARY}
+# A routine of no more instructions than this is not worth a call.
+_TRIVIAL = 2
 _NAMES = {code: name for name, code in CODES.items()}
 
 
@@ -86,7 +88,9 @@ class Tape:
         inputs = [ca.SX.sym(f"i{i}", n) for i, n in enumerate(self.input_sizes)]
         scalars = ca.vertsplit(ca.vertcat(ca.SX(0, 1), *inputs))
         callees = [
-            ca.Function("part", *c.replay(), {"never_inline": True}) if isinstance(c, Tape) else c
+            ca.Function("part", *c.replay(), {"never_inline": c.work() > _TRIVIAL})
+            if isinstance(c, Tape)
+            else c
             for c in self.callees
         ]
         values: list[Any] = []
@@ -143,4 +147,4 @@ def _call(callee: "Table | ca.Function", flat: ca.SX) -> ca.SX:
     patterns = [callee.sparsity_in(i) for i in range(callee.n_in())]
     parts = ca.vertsplit(flat, list(accumulate((p.nnz() for p in patterns), initial=0)))
     arguments = [ca.SX(pattern, part) for pattern, part in zip(patterns, parts, strict=True)]
-    return ca.vcat([out.nz[:] for out in callee.call(arguments, False, True)])
+    return ca.vcat([out.nz[:] for out in callee.call(arguments)])

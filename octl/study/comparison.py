@@ -109,6 +109,7 @@ def compare(
 
 
 def _text(value: Any) -> str:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     return getattr(value, "__name__", None) or repr(value)
 
 

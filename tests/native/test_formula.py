@@ -163,3 +163,13 @@ def test_numba_code_calls_a_formula():
     formula, out = Formula([x], [x[0] + table[x[1]]]), np.zeros(1)
     numba.njit(lambda *a: evaluate(*a))(formula.point.handle, np.array([2.0, 1.0]), out)
     assert out[0] == 22
+
+
+def test_second_derivatives_pass_by_nested_look_ups():
+    x, t, table = ca.SX.sym("x"), ca.SX.sym("t"), Table([[2.0, 1], [3, 5]])
+    cost = (x - table[t][0] * t - table[table[t][1]][1]) ** 2
+    hessian = ca.hessian(cost, ca.vertcat(x, t))[0]
+    formula = Formula([x, t], [hessian])
+    assert len(formula.tape.callees) == 1
+    np.testing.assert_array_equal(formula(1, 0.5), [2, -4, -4, 8])
+    np.testing.assert_array_equal(ca.Function("h", [x, t], [hessian])(1, 0.5), [[2, -4], [-4, 8]])

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+import octl
+from octl.cli import main
+
+ROBOT = """
+import octl
+print("chatter")
+model = octl.Model(lambda u: u, states={"x": octl.Real(span=(-2, 2))}, controls={"a": (-2, 2)})
+problem = octl.Problem(model, running_cost=lambda x, u: x**2 + u**2, horizon=1, initial=[1])
+hopeless = problem.replace(final=[9])
+"""
+TANH_1 = 0.7615941560
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "robot.py").write_text(ROBOT)
+    (tmp_path / "broken.py").write_text("x = 1\ny = x / 0\n")
+    return tmp_path
+
+
+def test_list(capsys):
+    assert main(["list", "--json"]) == 0
+    assert {row["name"] for row in json.loads(capsys.readouterr().out)} == set(
+        octl.systems.catalogue
+    )
+
+
+def test_solve_prints_json_and_saves(capsys):
+    assert main(["solve", "robot.py:problem", "--json", "-o", "out.octl"]) == 0
+    assert json.loads(capsys.readouterr().out)["cost"] == pytest.approx(TANH_1)
+    assert octl.load("out.octl").cost == pytest.approx(TANH_1)
+
+
+def test_compare_writes_its_report(capsys, folder):
+    arguments = "compare robot.py --methods hjb vi --nodes 81 --starts 1 -o out.md --json"
+    assert main(arguments.split()) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["cost"] for row in rows] == pytest.approx([TANH_1] * 2, rel=0.01)
+    assert "| value iteration" in (folder / "out.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("solve pendulm", 2, "Did you mean `pendulum`"),
+        ("solve nothing.py", 2, "no file `nothing.py`"),
+        ("solve robot.py:problm", 2, "Did you mean `problem`"),
+        ("solve robot.py:model", 2, "can be solved"),
+        ("solve broken.py", 2, "broken.py, line 2: ZeroDivisionError"),
+        ("solve quadrotor --method hjb", 2, "12 states"),
+        ("compare pendulum -o no/such.html", 2, "folder that exists"),
+        ("compare pendulum --nodes 1", 2, "at least 2"),
+        ("solve robot.py:hopeless", 1, "`a`"),
+    ],
+)
+def test_mistakes_get_a_message_and_a_code(arguments, code, message, capsys):
+    assert main(arguments.split()) == code
+    assert message in capsys.readouterr().err
