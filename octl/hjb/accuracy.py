@@ -2,22 +2,26 @@
 
 import math
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from octl.core.errors import SolveError
+from octl.core.features import Feature
 from octl.core.grid import Grid
+from octl.core.grid_rules import GridRules
 from octl.hjb.interpolant import filled
-from octl.hjb.level import Setting
+from octl.hjb.level import Patch, Setting
 from octl.hjb.resample import halved, resample
 from octl.hjb.solver import Solver
+from octl.hjb.zoom import zoom
 
 _SAFETY = 1.25
 # An error is taken to fall by no less and no more than this when the spacing is halved.
 _SLOWEST, _FASTEST = 1.4, 12
 # The edge counts as affecting a node if it moves the value by this share of a typical one.
-_NOTICED = 1e-3
+_NOTICED = 2e-3
 
 
 def richardson(
@@ -52,13 +56,17 @@ def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -
     """For `values` on the solver's grid, which are infinite at the nodes that have none."""
     rules, grid, lost = solver.rules, solver.rules.grid, np.isinf(values)
     blocked, half = ~rules.feasible_nodes(), halved(grid)
-    wide = _widened(half) if solver.equation.edge is None else half
+    wide = _widened(rules, half) if solver.equation.edge is None else half
     charged = ~lost & (values > setting.charge / 2) & (not rules.reflects)
     # A target that cannot be reached on the grid might be reached by a way outside it.
     edge_dependent = (charged | (lost & ~blocked & rules.compulsory)) & (wide.shape != half.shape)
 
+    @cache
+    def patches(grid: Grid) -> list[Patch]:
+        return zoom(solver.equation, grid, setting)
+
     def solved(grid: Grid, setting: Setting = setting) -> np.ndarray:
-        level = solver.values(grid, setting, patient=False)[0]
+        level = solver.values(grid, setting, patches(half if grid is wide else grid))[0]
         return filled(level.values.astype(float), grid, ~level.rules.feasible_nodes())
 
     if halved(half).size == half.size:
@@ -74,24 +82,29 @@ def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -
     # The edge blurs further into a coarse grid, so the wide one is the judge where it is nearer.
     errors = richardson(fine, grid, coarse, solved(halved(half)), 2 if rules.reflects else order)
     gap, from_free = np.abs(here - coarse), np.abs(here - free)
-    errors *= np.minimum(from_free / (gap + 1e-200), 1)
+    errors = np.minimum(errors, from_free * np.maximum(errors / (gap + 1e-200), 1))
     edge = np.minimum(np.abs(coarse - free), from_free)
     errors, edge = (resample(part, half, grid, smooth=False) for part in (errors, edge))
     sound = np.abs(values[~lost & ~charged])
     typical = sound.mean() if sound.size else 0
     if wide.shape != half.shape:
-        edge_dependent |= ~lost & (edge > np.maximum(_NOTICED * typical, errors))
+        edge_dependent |= ~lost & (edge > np.maximum(_NOTICED * typical, errors / 10))
     errors = np.where(charged, np.maximum(edge, np.abs(values - typical)), errors + edge)
     errors[rules.target_nodes() & ~rules.thickening.any()] = 0
     return Accuracy(np.where(lost, np.nan, errors), edge_dependent)
 
 
-def _widened(grid: Grid) -> Grid:
-    """The same nodes, and a quarter as many again beyond each edge that is not a bound."""
-    axes, states = {}, grid.states
+def _widened(rules: GridRules, grid: Grid) -> Grid:
+    """The same nodes, and a quarter as many again beyond each edge that a path can reach."""
+    axes, states, closed = {}, grid.states, np.zeros(rules.grid.shape, bool)
+    if Feature.TIME_VARYING not in rules.problem.features:
+        closed = rules.target_nodes() | ~rules.feasible_nodes()
     for i in np.flatnonzero(~grid.periodic):
         n, h = grid.shape[i], grid.spacing[i]
-        room = grid.lo[i] - states.lo[i], states.hi[i] - grid.hi[i]
-        below, above = (math.ceil(min(n / 4, max(gap / h - 1e-9, 0))) for gap in room)
+        room = {0: grid.lo[i] - states.lo[i], -1: states.hi[i] - grid.hi[i]}
+        below, above = (
+            0 if closed.take(end, i).all() else math.ceil(min(n / 4, max(gap / h - 1e-9, 0)))
+            for end, gap in room.items()
+        )
         axes[states.labels[i]] = grid.lo[i] - below * h, grid.hi[i] + above * h, n + below + above
     return grid.replace(**axes)

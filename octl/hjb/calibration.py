@@ -6,9 +6,10 @@ from octl.core.errors import SolveError, listing
 from octl.core.grid_controls import ControlSet
 from octl.hjb.level import Setting, narrowed
 from octl.hjb.solver import Solver
-from octl.hjb.stationary import ladder
 
 _ATTEMPTS = 6
+# Nodes on each axis of a trial, by the number of axes.
+_NODES = {1: 41, 2: 25, 3: 15, 4: 9}
 # A limit does not bind if moving it changes the values by less than this share, in the mean.
 _UNFELT = 1e-3
 
@@ -27,7 +28,9 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
 
 
 def _trial(solver: Solver, setting: Setting) -> np.ndarray:
-    return solver.values(ladder(solver.rules.grid)[0], setting, rough=True)[0].values
+    grid = solver.rules.grid
+    coarse = grid.resized(np.minimum(grid.shape, _NODES.get(grid.ndim, 7)))
+    return solver.values(coarse, setting, rough=True)[0].values
 
 
 def _charged(solver: Solver, setting: Setting) -> Setting:

@@ -14,6 +14,7 @@ ORDERS = (1, 3, 5)
 _SMOOTH = 1e-6
 # Keeps a flat stencil from dividing by zero; single precision can hold it.
 _TINY = 1e-30
+_LEEWAY = 0.9
 
 
 def half_width(order: int) -> int:
@@ -35,6 +36,25 @@ def one_sided(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
     unit = 1 / (ca.mmax(ca.fabs(ca.vcat(slopes))) + _TINY)
     scaled = [bend * unit for bend in bends]
     return (_third if len(slopes) == 4 else _fifth)(slopes, bends, scaled)
+
+
+def guarded(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
+    """`one_sided`, held to the signs of the nearest differences except at a smooth extremum.
+
+    Between two jumps no stencil is smooth, and a wrong sign would dig a pit that never fills.
+    """
+    sides, k = one_sided(values), len(values) // 2
+    if k == 1:
+        return sides
+    slopes = [b - a for a, b in pairwise(values[k - 2 : k + 3])]
+    bends = ca.vcat([b - a for a, b in pairwise(slopes)])
+    agreed = ca.fmax(ca.mmin(bends), -ca.mmax(bends))
+    left, right = (
+        ca.fmin(ca.fmax(side, slope - room), slope + room)
+        for side, slope in zip(sides, slopes[1:3], strict=True)
+        for room in [ca.fmax(_LEEWAY * ca.fabs(slope), agreed)]
+    )
+    return left, right
 
 
 def _third(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tuple[ca.SX, ca.SX]:

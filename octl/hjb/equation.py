@@ -24,7 +24,8 @@ class Constants(NamedTuple):
     """What is fixed during one solve, as symbols or as numbers.
 
     Controls range over [`lo`, `hi`], and values over [`least`, `wall`]; an infeasible node is
-    worth `wall`. `thickening` is added to the target's clauses. No step is longer than `cfl`
+    worth `wall`. A ceiling below `trusted` is the value itself.
+    `thickening` is added to the target's clauses. No step is longer than `cfl`
     times a node's own limit.
     """
 
@@ -34,6 +35,7 @@ class Constants(NamedTuple):
     rate: Any
     least: Any
     wall: Any
+    trusted: Any
     cfl: Any
     thickening: Any
 
@@ -56,7 +58,7 @@ class Terms(NamedTuple):
         return hamiltonian(self.drift, cost, left, right, self.controls, self.disturbances)
 
     def pace(self, behind: ca.SX, ahead: ca.SX) -> ca.SX:
-        """One over the longest stable step, for neighbours at distances 1/`behind` and 1/`ahead`."""
+        """One over the longest stable step, with neighbours 1/`behind` and 1/`ahead` away."""
         moving = ca.dot(ca.fabs(self.drift), ca.if_else(self.drift > 0, ahead, behind))
         spread = ca.fabs(self.covariance) * (behind @ ahead.T)
         return moving + ca.trace(spread) + ca.sum1(ca.sum2(ca.triu(spread, False))) / 2
@@ -99,15 +101,15 @@ class Equation:
         self.rules, self.order, self.edge, self.doom = rules, order, edge, doom
         model, target = rules.model, rules.exact_target
         m, clauses = model.controls.size, target.output_sizes[0] if target else 0
-        sizes = len(model.p), m, m, 1, 1, 1, 1, clauses
+        sizes = len(model.p), m, m, 1, 1, 1, 1, 1, clauses
         self.constants = Constants(*map(ca.SX.sym, Constants._fields, sizes))
 
     @cached_property
     def update(self) -> Update:
-        """Its fields are `Level.pinned` and `Level.tempo`."""
+        """Its fields are `Level.ceiling` and `Level.tempo`."""
         rules, c = self.rules, self.constants
-        pinned, tempo = ca.SX.sym("pinned"), ca.SX.sym("tempo")
-        stencil = Stencil(rules.grid.ndim, self.order, ca.vertcat(*c))
+        ceiling, tempo = ca.SX.sym("ceiling"), ca.SX.sym("tempo")
+        stencil = Stencil(rules.grid.ndim, self.order, ca.vertcat(*c), guard=True)
         terms = terms_of(rules, stencil.t, stencil.x, c, stencil.tabulate)
         terms = terms._replace(cost=ca.SX(0)) if self.doom else terms
         (left, behind), (right, ahead) = (self._side(stencil, side) for side in (-1, 1))
@@ -135,17 +137,17 @@ class Equation:
             value = ca.if_else(value > c.wall, c.wall, ca.if_else(value < c.least, c.least, value))
             if rules.exact_target:
                 value = ca.if_else(fixed(self._depth(t, x)) >= 0, fixed(self._payoff(t, x)), value)
-                value = ca.if_else(pinned < np.inf, pinned, value)
+                value = ca.if_else(ceiling < ca.fmax(value, c.trusted), ceiling, value)
             if self.edge:
                 known = ca.SX(0) if self.doom else fixed(self.edge(t, x, c.p))
-                value = ca.if_else(pinned == np.inf, known, value)
+                value = ca.if_else(ceiling == np.inf, known, value)
             if rules.feasible:
                 value = ca.if_else(fixed(rules.feasible(t, x, c.p)) >= 0, value, c.wall)
             return value
 
         # Where no control is allowed H is infinite, which a step of no length must survive.
         slope = ca.if_else(best.value > 1e30, 1e30, best.value)
-        return Update(stencil, step * (slope - c.rate * stencil.centre), finish, [pinned, tempo])
+        return Update(stencil, step * (slope - c.rate * stencil.centre), finish, [ceiling, tempo])
 
     @cached_property
     def sturdy(self) -> "Equation":
@@ -194,8 +196,8 @@ class Equation:
         stride = ca.SX.zeros(x.numel())
         stride[i] = side / stencil.density[i]
         here, there = self._depth(t, x), self._depth(t, x + stride)
-        crosses = ca.logic_and(here < 0, there > 0)
-        nearness = ca.if_else(crosses, ca.fmin(1 - there / here, 1e3), 1)
+        crosses = ca.logic_and(here < 0, there > -1e-5 * here)
+        nearness = ca.if_else(crosses, ca.fmin(1 - there / here, 1e7), 1)
         nearness = stencil.tabulate(nearness)
         payoff = stencil.tabulate(self._payoff(t, x + stride / nearness))
         return ca.if_else(nearness > 1, payoff, stencil.at((i, side))), nearness
@@ -210,5 +212,9 @@ class Equation:
             value, nearness = self._neighbour(stencil, i, side)
             density[i] *= nearness
             short = side * (value - stencil.centre) * density[i]
-            gradient[i] = ca.if_else(nearness > 1, short, gradient[i])
+            # The node behind makes it second order, unless a kink or a jump lies that way.
+            back = side * (stencil.centre - stencil.at((i, -side))) * stencil.density[i]
+            bend, room = (back - short) / (nearness + 1), ca.fabs(short) / 4
+            curved = short + ca.if_else(ca.fabs(bend) < room, bend, 0)
+            gradient[i] = ca.if_else(nearness > 1, curved, gradient[i])
         return gradient, density

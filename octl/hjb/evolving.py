@@ -34,12 +34,12 @@ def evolve(level: Level, memory: float) -> np.ndarray:
     if not level.equation.doom:
         level.values[...] = rules.terminal_costs(horizon)
     level.impose(horizon)
-    slices.data[0] = level.extended(horizon)
+    slices.data[0] = level.extended(level.values, horizon)
     intervals = list(pairwise(slices.times))
     for k, (t, until) in enumerate(progress("HJB", intervals), start=1):
         if varying:
             dt = min(map(longest, np.linspace(t, until, 2 + int(32 * (t - until) / horizon))))
         level.stepper.advance(t, until, dt)
         level.check(until)
-        slices.data[k] = level.extended(until)
+        slices.data[k] = level.extended(level.values, until)
     return slices.data

@@ -10,7 +10,7 @@ import casadi as ca
 import numpy as np
 
 from octl.core.grid import Grid
-from octl.hjb.differences import one_sided
+from octl.hjb.differences import guarded
 from octl.hjb.slices import locate
 from octl.native import Table
 
@@ -97,7 +97,7 @@ class Lines:
         sides = []
         for i, share in enumerate(self._share.nonzeros()):
             line = self._line(i, range(-2, 4))
-            below, above = (ca.vcat(one_sided(line[k : k + 5])) for k in (0, 1))
+            below, above = (ca.vcat(guarded(line[k : k + 5])) for k in (0, 1))
             sides.append((below + share * (above - below)) / self.spacing[i])
         return ca.hcat(sides)[0, :].T, ca.hcat(sides)[1, :].T
 

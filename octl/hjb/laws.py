@@ -8,12 +8,13 @@ from octl.core.timescale import rounded
 from octl.hjb.equation import terms_of
 from octl.hjb.interpolant import Lines, chart_of, extend
 from octl.hjb.solver import Answer
-from octl.native import Formula, Table
+from octl.native import Formula, Table, keeping_tables
 
 # The policy heeds a wall, or the grid's edge, this many cells before it gets there.
 _WARNING = 0.25
 
 
+@keeping_tables()
 def laws(answer: Answer, highest: float = np.inf) -> tuple[Value, Policy]:
     """The policy minimises the solver's own Hamiltonian, at the one-sided gradients there.
 
@@ -75,6 +76,6 @@ def laws(answer: Answer, highest: float = np.inf) -> tuple[Value, Policy]:
         Formula([t, x], [best.control]),
         period=rounded(_WARNING / fastest) if fastest else None,
         domain=grid,
-        tolerance=grid.spacing,
+        tolerance=grid.spacing / (4 if patches and not rules.feasible else 1),
     )
     return Value(model.states, Formula([t, x], [value]), grid), policy

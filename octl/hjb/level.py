@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from octl.core.model import Model
 from octl.hjb.equation import Constants, Equation
 from octl.hjb.interpolant import extend
 from octl.hjb.padded import Ghosts
+from octl.hjb.resample import resample
 from octl.hjb.stepper import Stepper
 
 # About how many states are sampled to find the fastest motion.
@@ -35,6 +37,14 @@ class Setting(NamedTuple):
     dtype: DTypeLike
 
 
+class Patch(NamedTuple):
+    """`values` on a finer `grid`: upper bounds, which are optimal where at most `limit`."""
+
+    grid: Grid
+    values: np.ndarray
+    limit: float
+
+
 class Motion(NamedTuple):
     """The extremes over the players' choices, at each of some states."""
 
@@ -48,11 +58,13 @@ class Motion(NamedTuple):
 class Level:
     """`values` start at zero.
 
-    `pinned` holds values to keep, inf where the known `edge` applies, and otherwise NaN. `tempo`
+    `ceiling` holds upper limits on the values, inf where the known `edge` applies, or NaN. `tempo`
     multiplies the length of a step at each node.
     """
 
-    def __init__(self, equation: Equation, grid: Grid, setting: Setting) -> None:
+    def __init__(
+        self, equation: Equation, grid: Grid, setting: Setting, patches: Sequence[Patch] = ()
+    ) -> None:
         self.equation, self.grid, self.setting = equation, grid, setting
         self.rules = rules = equation.rules.on(grid)
         self.rate = 0 if equation.doom else rules.problem.discount_rate
@@ -60,7 +72,12 @@ class Level:
         self.wall = 1 if equation.doom else setting.charge * (1 if rules.compulsory else 2)
         self.least = 0 if equation.doom or equation.nonnegative else -np.inf
         pins = rules.exact_target or equation.edge
-        self.pinned = np.full(grid.shape if pins else (), np.nan, setting.dtype)
+        self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
+        for patch in patches:
+            finer = resample(patch.values, patch.grid, grid, outside=np.nan)
+            np.fmin(self.ceiling, finer, out=self.ceiling)
+        # Nearest the target the grid would undercut the patches, so there they stand as they are.
+        self.trusted = patches[0].limit / 3 if patches else -np.inf
         self.tempo = np.ones(grid.shape if rules.probe.horizon == np.inf else (), np.float32)
         faces = list(itertools.product(range(grid.ndim), (0, -1)))
         ghosts: Ghosts = [self._ghosts(*face) for face in faces]
@@ -70,7 +87,7 @@ class Level:
             np.hstack(self.constants),
             dtype=setting.dtype,
             ghosts=ghosts,
-            fields=[self.pinned, self.tempo],
+            fields=[self.ceiling, self.tempo],
         )
         self.values = self.stepper.values
         for buffer in self.stepper.buffers:
@@ -88,7 +105,7 @@ class Level:
         rules, controls, cfl = self.rules, self.setting.controls, self.setting.cfl
         # A thin target that holds nodes needs only an allowance for rounding.
         thickening = rules.thickening * (1 if self.misses_target else 1e-3)
-        ranges = controls.lo, controls.hi, self.rate, self.least, self.wall
+        ranges = controls.lo, controls.hi, self.rate, self.least, self.wall, self.trusted
         return Constants(rules.model.p, *ranges, cfl, thickening)
 
     @cached_property
@@ -125,19 +142,19 @@ class Level:
             pace.max(0)[:, 0], drift.min(0), drift.max(0), variance.min(0), variance.max(0)
         )
 
-    def extended(self, t: float = 0) -> np.ndarray:
-        """The values at time t in the form that `Lines` reads."""
+    def extended(self, values: np.ndarray, t: float = 0) -> np.ndarray:
+        """`values` at time t in the form that `Lines` reads."""
         blocked = ~self.rules.feasible_nodes(t) if self.rules.feasible else None
-        return extend(self.values, self.grid, blocked)
+        return extend(values, self.grid, blocked)
 
     def release(self) -> np.ndarray:
         """Free the working arrays, and return a copy of the values."""
         values = self.values.copy()
-        del self.stepper, self.values, self.pinned, self.tempo
+        del self.stepper, self.values, self.ceiling, self.tempo
         return values
 
     def impose(self, t: float = 0) -> None:
-        """Give the target, the walls and the pinned nodes their values."""
+        """Give the target, the walls and the known edge their values."""
         self.stepper.step(t, 0)
 
     def check(self, t: float = 0) -> None:
@@ -176,7 +193,7 @@ class Level:
         whole = self.equation.rules.grid
         if whole.periodic[axis] or self.grid.axes[axis][end] != whole.axes[axis][end]:
             return
-        face = np.moveaxis(self.pinned, axis, 0)[end, ...]
+        face = np.moveaxis(self.ceiling, axis, 0)[end, ...]
         for t in np.linspace(0, self.rules.probe.t.max(), 5):
             motion = self.motion(self._face(axis, end), t)
             outwards = motion.highest if end else -motion.lowest

@@ -43,7 +43,7 @@ def check_defined(rules: GridRules) -> None:
 
 
 def check_noise(equation: Equation) -> None:
-    """Raise UnsupportedError if noise pushes the state across a constraint, whatever the control."""
+    """Raise UnsupportedError if noise breaks a constraint, whatever the control."""
     rules, grid, model = equation.rules, equation.rules.grid, equation.rules.model
     if not (model.noise and rules.feasible):
         return

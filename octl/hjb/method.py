@@ -94,8 +94,8 @@ class HJB(Method):
         wide = ~pushes.periodic & np.isinf(pushes.hi - pushes.lo)
         if wide.any():
             raise UnsupportedError(
-                f"HJB plays against the worst disturbance, so {listing(np.array(pushes.labels)[wide])} "
-                "needs bounds: octl.Real(lo, hi)."
+                "HJB plays against the worst disturbance, so it needs bounds, octl.Real(lo, hi), "
+                f"on {listing(np.array(pushes.labels)[wide])}."
             )
 
     def run(self, statement: Any) -> Solution:
@@ -110,7 +110,8 @@ class HJB(Method):
         """A solver for `problem`, and the first guess at its setting."""
         rules, signature = GridRules(problem, self.grid), problem.model.signature("t x p")
         edge = None if self.edge is None else trace(self.edge, "edge", signature, scalar)
-        setting = Setting(rules.controls, rules.charge, rules.reflects, self.cfl, self._dtype)
+        # Doubled, so that whatever is worth over half the charge is known to have paid it.
+        setting = Setting(rules.controls, 2 * rules.charge, rules.reflects, self.cfl, self._dtype)
         return Solver(Equation(rules, order, edge), self.memory), setting
 
     @property

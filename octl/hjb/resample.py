@@ -8,22 +8,33 @@ from octl.core.variables import wrap
 _POINTS = 6
 
 
-def resample(values: np.ndarray, source: Grid, target: Grid, *, smooth: bool = True) -> np.ndarray:
-    """`values` on `source`, at the nodes of `target`. Nodes beyond its box take the edge's value.
+def resample(
+    values: np.ndarray,
+    source: Grid,
+    target: Grid,
+    *,
+    smooth: bool = True,
+    outside: float | None = None,
+) -> np.ndarray:
+    """`values` on `source`, at the nodes of `target`.
 
-    Interpolation is linear near kinks and jumps, and everywhere unless `smooth`.
+    Interpolation is linear near kinks and jumps, and everywhere unless `smooth`. Nodes beyond the
+    source's box get `outside`, or else the value at its edge.
     """
     for axis, (n, wraps) in enumerate(zip(source.shape, source.periodic, strict=True)):
         places, middle = target.axes[axis], (source.lo[axis] + source.hi[axis]) / 2
         if target.periodic[axis]:
             places = middle + wrap(places - middle)
         position = (places - source.lo[axis]) / source.spacing[axis]
+        beyond = ~wraps & (np.abs(2 * position - (n - 1)) > n - 1 + 1e-6)
         position = position.round(9) % n if wraps else position.round(9).clip(0, n - 1)
         lines = np.moveaxis(values, axis, -1)
         if (position % 1).any():
             lines = _between(lines, position, bool(wraps), smooth and n >= _POINTS)
         else:
             lines = lines[..., position.astype(int)]
+        if outside is not None:
+            lines[..., beyond] = outside
         values = np.moveaxis(lines, -1, axis)
     return np.ascontiguousarray(values)
 

@@ -1,7 +1,8 @@
 """From a problem and a grid to arrays of values."""
 
 import math
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.hjb.equation import Equation
 from octl.hjb.evolving import evolve
-from octl.hjb.level import Level, Setting
+from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.march import March
 from octl.hjb.stationary import UnsettledError, climb
-from octl.hjb.zoom import Patch, seed, zoom
+from octl.hjb.zoom import zoom
 
 _ATTEMPTS = 5
 
@@ -45,8 +46,10 @@ class Solver:
         rules = self.rules
         walled = rules.compulsory or rules.feasible or rules.controls.varying
         for _ in range(_ATTEMPTS):
-            level, layers, patches = self.values(grid, setting, self.memory / (1 + bool(walled)))
+            patches, memory = zoom(self.equation, grid, setting), self.memory / (1 + bool(walled))
+            level, layers = self.values(grid, setting, patches, memory=memory, strict=True)
             values = level.release()
+            layers = level.extended(values)[None] if layers is None else layers
             lost, doom = values > 0.9 * level.wall, None
             if walled:
                 fate, doom = self._doom(grid, setting, lost if rules.compulsory else None)
@@ -66,25 +69,22 @@ class Solver:
         self,
         grid: Grid,
         setting: Setting,
-        memory: float = 0,
+        patches: Sequence[Patch] = (),
         *,
+        memory: float = 0,
         rough: bool = False,
-        patient: bool = True,
-    ) -> tuple[Level, np.ndarray, list[Patch]]:
-        """The level at t = 0, its extended slices, and the patches round a small target."""
+        strict: bool = False,
+    ) -> tuple[Level, np.ndarray | None]:
+        """The level at t = 0, and its slices if the horizon is finite. See `climb`."""
         if not self.stationary:
             level = Level(self.equation, grid, setting)
-            return level, evolve(level, memory), []
-        patches = [] if rough else zoom(self.equation, grid, setting)
+            return level, evolve(level, memory)
         try:
-            level = climb(
-                self.equation, grid, setting, partial(seed, patches), rough=rough, strict=patient
-            )
+            return climb(self.equation, grid, setting, patches, rough=rough, strict=strict), None
         except UnsettledError:
             if self.equation.sturdy is self.equation:
                 raise
-            level = climb(self.equation.sturdy, grid, setting, partial(seed, patches))
-        return level, level.extended()[None], patches
+        return climb(self.equation.sturdy, grid, setting, patches), None
 
     @cached_property
     def _doomed(self) -> Equation:
@@ -104,4 +104,4 @@ class Solver:
             return level.release(), layers
         level.values[...] = 0 if start is None else start
         March(level).settle(precise=False)
-        return level.values, level.extended()[None]
+        return level.values, level.extended(level.values)[None]

@@ -1,11 +1,12 @@
 """Stationary values, from coarse grids to fine."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.hjb.equation import Equation
-from octl.hjb.level import Level, Setting
+from octl.hjb.interpolant import filled
+from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.march import March
 from octl.hjb.resample import halved, resample
 
@@ -28,14 +29,15 @@ def climb(
     equation: Equation,
     grid: Grid,
     setting: Setting,
-    seed: Callable[[Level], None] = lambda level: None,
+    patches: Sequence[Patch] = (),
     *,
     rough: bool = False,
     strict: bool = True,
 ) -> Level:
-    """Solve on `grid`, starting from the values on coarser ones. `seed` may pin nodes of each.
+    """Solve on `grid`, starting from the values on coarser ones.
 
-    Raises SolveError if the values do not settle, unless a `rough` answer will do.
+    Raises SolveError if the values do not settle, unless a `rough` answer will do or the caller is
+    not `strict`.
     """
     rules, start = equation.rules, None
     # An undiscounted path that may stay for ever would keep a coarse grid's error for ever.
@@ -45,7 +47,7 @@ def climb(
     if rules.compulsory and equation.sturdy is not equation:
         rungs.insert(0, (equation.sturdy, rungs[0][1]))
     for k, (scheme, rung) in enumerate(rungs, start=1):
-        level = Level(scheme, rung, setting)
+        level = Level(scheme, rung, setting, patches)
         march = March(level)
         if start is not None:
             level.values[...] = resample(*start, rung)
@@ -54,16 +56,15 @@ def climb(
         elif rules.compulsory:
             # From above, since from below a free loop would pass for a way to arrive.
             level.values[...] = level.wall
-        seed(level)
         precise = k == len(rungs) and not rough
         if not march.settle(precise=precise) and precise and strict:
             raise UnsettledError(
                 f"The values on {grid!r} did not settle: after {march.steps:,} steps they still "
-                f"change by {march.changes[-1].mean:.1e} of themselves. A finer grid or a "
+                f"change by {march.change:.1e} of themselves. A finer grid or a "
                 "`discount_rate` may help.",
                 level.values.copy(),
             )
-        start = level.values, rung
+        start = filled(level.values, rung, ~level.rules.feasible_nodes()), rung
     if march.anchor and strict and not rough:
         march.anchor.check()
     return level

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from octl.core.grid import Grid
-from octl.hjb.differences import half_width, one_sided
+from octl.hjb.differences import guarded, half_width, one_sided
 from octl.hjb.structure import sources
 from octl.native import Formula
 from octl.native.tape import Tape
@@ -23,10 +23,10 @@ class Stencil:
     `centre` is V there; `left` and `right` are its one-sided gradients; `density` is one over the
     spacing. `dt` is the length of the step. `constants` are numbers fixed for a whole solve, such
     as the model's parameters. All reach machine code at run time, so one compiled update serves
-    every grid.
+    every grid. With `guard` the differences are `guarded`, which values with jumps need.
     """
 
-    def __init__(self, ndim: int, order: int, constants: ca.SX) -> None:
+    def __init__(self, ndim: int, order: int, constants: ca.SX, *, guard: bool = False) -> None:
         self.ndim, self.order, self.width = ndim, order, half_width(order)
         self.t, self.dt = ca.SX.sym("t"), ca.SX.sym("dt")
         self.x, self.density = ca.SX.sym("x", ndim), ca.SX.sym("density", ndim)
@@ -35,7 +35,9 @@ class Stencil:
         self._tabulated: list[tuple[ca.SX, frozenset[int], Formula]] = []
         self.centre = self.at()
         reach = range(-self.width, self.width + 1)
-        sides = [one_sided([self.at((i, k)) for k in reach]) for i in range(ndim)]
+        sides = [
+            (guarded if guard else one_sided)([self.at((i, k)) for k in reach]) for i in range(ndim)
+        ]
         self.left, self.right = (ca.vcat(side) * self.density for side in zip(*sides, strict=True))
 
     def at(self, *moves: tuple[int, int]) -> ca.SX:

@@ -1,12 +1,9 @@
 """Nested grids round a small target, where the value is too steep for the grid itself.
 
-A path from a node cheaper than any on a box's boundary stays in the box, so a finer grid on that
-box alone has the right values there. Each box is fitted to a low level set of the one before,
+A path that stays in a small box is a path of the whole problem, so values on a finer grid over
+that box are upper bounds. They are optimal where they are below all on the box's boundary. Each box is fitted to a low level set of the one before,
 so the boxes take the shape that the dynamics give them.
 """
-
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,23 +12,14 @@ from octl.core.space import Space
 from octl.core.variables import Angle, Real
 from octl.hjb.equation import Equation
 from octl.hjb.interpolant import filled
-from octl.hjb.level import Level, Setting
-from octl.hjb.resample import resample
+from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.stationary import climb
 
 # Each box is this many times shorter than the one before, in the geometric mean over the axes.
-_FIRST, _SHRINK = 2, 3
-_DEEPEST = 8
+_SHRINK = 2
+_DEEPEST = 10
 # The boundary's charge blurs inwards, so only this share of its least value is trusted.
 _TRUSTED = 0.8
-
-
-class Patch(NamedTuple):
-    """`values` on a finer `grid`, which hold where they are at most `limit`."""
-
-    grid: Grid
-    values: np.ndarray
-    limit: float
 
 
 def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
@@ -39,43 +27,32 @@ def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
     rules = equation.rules
     if rules.exact_target is None or rules.reflects or not equation.nonnegative:
         return []
-    shape = np.array(grid.shape)
-    scout = np.minimum(shape, max(9, min(41, round(2e4 ** (1 / grid.ndim)))))
-    boxes, rises = [grid], []
-    while len(boxes) <= _DEEPEST and _is_small(equation, boxes[-1]):
-        level = climb(equation.sturdy, boxes[-1].resized(scout), setting, rough=True)
-        box, rise = _round_the_least(level, _SHRINK if rises else _FIRST)
-        if box is None or (rises and rise < 3 * rises[0] / max(grid.shape)):
-            break
-        # The inner boxes add less to the error, so they get fewer nodes.
-        nodes = np.maximum(shape * max(0.7 ** len(rises), 1 / 4), np.minimum(shape, 15))
-        boxes.append(box.resized(nodes))
-        rises.append(rise)
     patches: list[Patch] = []
-    for box in boxes[:0:-1]:
-        level = climb(
-            equation if patches else equation.sturdy,
-            box,
-            setting,
-            partial(seed, patches),
-            rough=True,
-        )
-        patches.insert(
-            0,
-            Patch(
-                box,
-                filled(level.values.copy(), box, ~level.rules.feasible_nodes()),
-                _limit(level, grid),
-            ),
-        )
+    for box in reversed(_boxes(equation.sturdy, grid, setting)):
+        # Single precision is plenty beside a singularity, if it can tell the nodes apart.
+        distinct = (np.abs([box.lo, box.hi]) < 1e4 * box.spacing).all()
+        quick = setting._replace(dtype=np.float32 if distinct else np.float64)
+        level = climb(equation if patches else equation.sturdy, box, quick, patches, rough=True)
+        values = filled(level.values.copy(), box, ~level.rules.feasible_nodes())
+        patches.insert(0, Patch(box, values, _limit(level, grid)))
     return patches
 
 
-def seed(patches: list[Patch], level: Level) -> None:
-    """Pin the nodes that the patches know."""
-    for grid, values, limit in patches:
-        finer = resample(values, grid, level.grid)
-        np.copyto(level.pinned, finer, where=finer <= limit)
+def _boxes(equation: Equation, grid: Grid, setting: Setting) -> list[Grid]:
+    shape = np.array(grid.shape)
+    scout = np.minimum(shape, max(9, min(35, round(2e4 ** (1 / grid.ndim)))))
+    boxes, rises = [grid], list[float]()
+    while len(rises) < _DEEPEST and _is_small(equation, boxes[-1]):
+        level = climb(equation, boxes[-1].resized(scout), setting, rough=True)
+        if not (found := _round_the_least(level)):
+            break
+        # The inner boxes add less to the error, so they get fewer nodes.
+        nodes = np.maximum(shape * max(0.85 ** len(rises), 1 / 4), np.minimum(shape, 21))
+        boxes.append(found[0].resized(nodes))
+        rises.append(found[1])
+        if rises[-1] < 4 * rises[0] / shape.max():
+            break
+    return boxes[1:]
 
 
 def _is_small(equation: Equation, grid: Grid) -> bool:
@@ -86,13 +63,13 @@ def _is_small(equation: Equation, grid: Grid) -> bool:
     return 0 < max(len(np.unique(along)) for along in places) < 12 and max(grid.shape) > 36
 
 
-def _round_the_least(level: Level, shrink: float) -> tuple[Grid | None, float]:
+def _round_the_least(level: Level) -> tuple[Grid, float] | None:
     """The box round the highest level set that is small enough, and how high that set rises."""
     grid, values = level.grid, level.values.ravel()
     order = np.argsort(values, kind="stable")
     order = order[values[order] < level.setting.charge / 2]
     if not order.size:
-        return None, 0
+        return None
     nodes = grid.nodes.reshape(-1, grid.ndim)[order]
     nodes = nodes[0] + grid.states.difference(nodes, nodes[0])
     lo = np.minimum.accumulate(nodes) - 1.5 * grid.spacing
@@ -102,9 +79,9 @@ def _round_the_least(level: Level, shrink: float) -> tuple[Grid | None, float]:
     in_target = int(level.rules.target_nodes().sum())
     # A target that is long on an axis cannot shrink along it.
     shrinking = (shares[min(max(in_target, 1), len(order)) - 1] < 0.6).sum()
-    last = int((shares.prod(axis=1) <= shrink ** -float(shrinking)).sum()) - 1
+    last = int((shares.prod(axis=1) <= _SHRINK ** -float(shrinking)).sum()) - 1
     if last < in_target or not shrinking:
-        return None, 0
+        return None
     whole_turn = grid.periodic & (shares[last] > 0.8)
     variables, axes = {}, {}
     for i, name in enumerate(grid.states.labels):

@@ -46,7 +46,7 @@ def bounded_line():
 
 
 def merton():
-    """Consumption and investment, with the reward's sign changed. The best choice is (1.6, 0.13)."""
+    """Consumption and investment, as a cost. The best choice is (1.6, 0.13)."""
     model = Model(
         lambda x, u: (0.03 + 0.05 * u.risky - u.spent) * x.w,
         states={"w": Real(0, np.inf, span=(0, 8))},
