@@ -68,7 +68,7 @@ def _balanced_step(rules: GridRules) -> float:
         step = min(step, 6 * time / cells)
     # However coarse the grid, a held control must not let an unstable motion run away.
     growth = np.linalg.eigvals(rules.probe.slopes(rules.controls.rest)).real.max(axis=-1)
-    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.9)
+    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.7)
 
 
 def _time_scale(rules: GridRules) -> float:
@@ -108,7 +108,7 @@ def actions_for(rules: GridRules, actions: Any = None, most: float = math.inf) -
     controls, space = rules.controls, rules.model.controls
     if actions is None:
         per_root = np.where(space.periodic, 1.2, np.maximum(0.16 * controls.stretch, 0.3))
-        counts = per_root * _fineness(rules.grid) ** (2 / 3)
+        counts = np.maximum(per_root * _fineness(rules.grid) ** (2 / 3), 9)
         counts *= min(1, most / counts.prod()) ** (1 / max(space.size, 1))
         return controls.samples((2 * np.maximum((counts - 0.5) // 2, 1) + 1).astype(int).tolist())
     if np.isscalar(actions):

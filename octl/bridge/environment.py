@@ -45,8 +45,8 @@ def to_gymnasium(
     in `to_mdp`, the number of a row of `env.actions`.
 
     An episode is terminated at the target, at a fixed horizon, or, with a finite charge and
-    `info["violated"]`, on breaking a constraint. It is truncated after `duration` seconds. It
-    starts as `initial` says, with free states drawn from their spans, or from the box of `grid`;
+    `info["violated"]`, on breaking a constraint. It is truncated after `duration` seconds, by
+    default a free horizon's upper limit or a few crossings of the spans. It starts as `initial` says, with free states drawn from their spans, or from the box of `grid`;
     with `anywhere`, all are free. `reset(options={"state": x})` starts at x. The grid also sets
     the default `dt` and the width of a point target, but an episode may leave it.
 
@@ -126,7 +126,8 @@ class ProblemEnv(gym.Env):
                 if (number := np.asarray(action).item()) >= 0 and number == int(number):
                     return self.actions[int(number)].tolist()
             else:
-                u = np.asarray(action, float).ravel().tolist()
+                flat = type(action) is np.ndarray and action.ndim == 1
+                u = (action if flat else np.asarray(action, float).ravel()).tolist()
                 if len(u) == len(self._control) and math.isfinite(sum(u)):
                     return u
         except (TypeError, ValueError, IndexError, OverflowError):
