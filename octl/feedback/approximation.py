@@ -92,8 +92,8 @@ class Approximation:
 
 
 def is_polynomial(expression: ca.SX, z: ca.SX, degree: int) -> bool:
-    """Whether `expression`, of z and at most one time, is linear or quadratic in z."""
-    if not (ca.is_linear if degree == 1 else ca.is_quadratic)(expression, z):
+    """Whether `expression`, of z and perhaps time, is linear or quadratic in z."""
+    if not ca.is_linear(expression if degree == 1 else ca.jacobian(expression, z), z):
         return False
     # A step such as sign(x) passes that test, but leaves a higher difference.
     others = [v for v in ca.symvar(expression) if not ca.depends_on(z, v)]

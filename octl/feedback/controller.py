@@ -54,7 +54,7 @@ class Controller:
             starts=1 if settings.iterations else 3,
             substeps=settings.substeps,
             accuracy=_ACCURACY,
-            between=False,
+            strict=False,
             soft=settings.soft,
         )
         self._fallbacks: dict[tuple[int, int], Fallback] = {}

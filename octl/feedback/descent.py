@@ -8,7 +8,8 @@ from octl.feedback import passes
 from octl.feedback.guess import nudge
 from octl.feedback.passes import Stepping
 
-MULTIPLIER, PENALTY, LEAST, MOST = range(4)
+# The columns of `terms`. BASE is the penalty that the solve began with.
+MULTIPLIER, PENALTY, LEAST, MOST, BASE = range(5)
 _LENGTHS = [0.5**k for k in range(11)]
 # The penalties may grow by this factor before the constraints count as out of reach.
 _STIFFEST = 1e14
@@ -19,42 +20,50 @@ _FIRM = 1e4
 class Descent:
     """One solve in progress, from `start` and about the guess (`x`, `u`).
 
-    `terms` is (constraints, 4), as `expansion` describes, and `kinds` numbers the constraints so
-    that one and the same at different times share a number, and so a penalty. `history` has the
-    cost after each iteration.
+    `limits` has the terms that `expansion` describes for each kind of constraint: those along the
+    path, of which the ones numbered in `given` do not apply at the start, then those at the end.
+    `terms` repeats them for each check, and `kinds` says which each is. `history` has the cost
+    after each iteration.
     """
 
     def __init__(
         self,
         stepping: Stepping,
-        terms: np.ndarray,
-        kinds: np.ndarray,
+        limits: np.ndarray,
+        given: list[int],
         start: np.ndarray,
         x: np.ndarray,
         u: np.ndarray,
     ) -> None:
-        self.stepping, self.terms, self.kinds, self.start = stepping, terms, kinds, start
-        self.x, self.u, self.excess = x.copy(), u.copy(), np.zeros(len(terms))
-        self.step, self.gains = np.zeros_like(u), np.zeros((*u.shape, x.shape[1]))
-        self.trial = np.zeros_like(x), np.zeros_like(u), np.zeros(len(terms))
-        self.path = np.empty((len(u) * stepping.substeps + 1, x.shape[1]))
+        self.stepping, self.limits, self.given, self.start = stepping, limits, given, start
+        (steps, m), n, rows = u.shape, len(start), stepping.rows
+        self.kinds = np.arange(rows, len(limits))
+        if rows:
+            self.kinds = np.append(np.arange(steps * stepping.checks * rows) % rows, self.kinds)
+        self.terms = limits[self.kinds]
+        if given:
+            self.terms[given, LEAST:BASE] = 0
+        self.x, self.u, self.excess = x.copy(), u.copy(), np.zeros(len(self.kinds))
+        self.path = np.zeros((steps * stepping.substeps + 1, n))
+        self.step, self.gains = np.zeros((steps, m)), np.zeros((steps, m, n))
+        self.trial = x.copy(), u.copy(), self.excess.copy(), self.path.copy()
         self.cost = self.merit = self.size = self.fall = math.inf
         self.exactness = self.rounding = 0.0
-        self.growth = np.ones(kinds.max(initial=-1) + 1)
         self.history: list[float] = []
 
     def roll(self, length: float, restart: bool = False) -> tuple[float, float, float]:
         """Try a step of this length, into `trial`. Returns its (merit, cost, size)."""
         about = self.start, self.x, self.u, self.step, self.gains
         cost, penalty, size = passes.forward(
-            self.stepping, self.terms, *about, length, restart, *self.trial, self.path
+            self.stepping, self.terms, *about, length, restart, *self.trial
         )
         return cost + penalty if math.isfinite(cost + penalty) else math.inf, cost, size
 
     def accept(self, outcome: tuple[float, float, float]) -> None:
         """Move to the latest trial."""
         self.merit, self.cost, self.size = outcome
-        (self.x, self.u, self.excess), self.trial = self.trial, (self.x, self.u, self.excess)
+        spare = self.x, self.u, self.excess, self.path
+        (self.x, self.u, self.excess, self.path), self.trial = self.trial, spare
 
     def expand(
         self, exactness: float = 0.0, damping: float = 0.0, caution: float = 0.0
@@ -65,30 +74,31 @@ class Descent:
 
     def find_gains(self) -> None:
         """Gauss and Newton's step and gains, with the least damping that serves, else zeros."""
-        if not any(math.isfinite(self.expand(0.0, d)[0]) for d in (0.0, 1e-9, 1e-6, 1e-3, 1.0)):
-            self.step[:], self.gains[:] = 0, 0
+        for damping in (0.0, 1e-9, 1e-6, 1e-3, 1.0):
+            if math.isfinite(self.expand(0.0, damping)[0]):
+                # A step that only the damping holds back comes of a model with no curvature.
+                longest = (np.abs(self.step) / self.stepping.reach).max()
+                if damping == 1 or longest * (damping + 1e-14) < 1e-2:
+                    return
+        self.step[:], self.gains[:] = 0, 0
 
     def settle(self, track: bool) -> None:
         """Turn the guess into a rollout: open loop, or if it is better, one that tracks it."""
-        best = self.roll(0.0)[0], -1.0
+        self.gains[:] = 0
+        outcome = self.roll(0.0)
         if track:
             self.find_gains()
-            best = min(best, *((self.roll(length)[0], length) for length in (1.0, 0.25, 0.0)))
-        if best[1] < 0:
-            self.gains[:] = 0
-        self.accept(self.roll(max(best[1], 0.0)))
-
-    def resume(self, multipliers: np.ndarray, penalties: np.ndarray) -> None:
-        """Take up an earlier solve's terms."""
-        least, most = self.terms[:, LEAST], self.terms[:, MOST]
-        self.terms[:, MULTIPLIER] = np.minimum(np.maximum(multipliers, least), most)
-        self.terms[:, PENALTY] = penalties
+            merit, length = min((self.roll(length)[0], length) for length in (1.0, 0.25, 0.0))
+            if not merit < outcome[0]:
+                self.gains[:], length = 0, 0.0
+            outcome = self.roll(length)
+        self.accept(outcome)
 
     def finish(self) -> None:
         """Leave gains fit for tracking: Gauss and Newton's, under penalties that are not harsh."""
         if self.terms.size:
             self.terms[:, MULTIPLIER] = self.residuals()[0]
-            self.terms[:, PENALTY] /= np.maximum(self.growth / _FIRM, 1)[self.kinds]
+            self.terms[:, PENALTY] = np.minimum(self.terms[:, PENALTY], _FIRM * self.terms[:, BASE])
         if math.isfinite(self.merit):
             self.find_gains()
 
@@ -103,6 +113,9 @@ class Descent:
     def solve(self, tol: float, iterations: int, convex: bool) -> str:
         """Iterate to a constrained local minimum. Returns "", or else why not."""
         failure = self._constrain(tol, iterations, convex)
+        if failure and not self.history:  # The guess may sit on a singular point.
+            self.shake(nudge(self.u.shape))
+            failure = self._constrain(tol, iterations, convex)
         if failure or convex or self.exactness == 1 or math.isfinite(self.expand(1.0)[0]):
             return failure
         # Newton's model has no minimum here, so this may be a saddle.
@@ -116,13 +129,13 @@ class Descent:
 
     def residuals(self) -> tuple[np.ndarray, np.ndarray]:
         """The next multipliers, and how far each constraint is from agreeing with its own."""
-        multiplier, penalty, least, most = self.terms.T
+        multiplier, penalty, least, most, _ = self.terms.T
         updated = np.minimum(np.maximum(multiplier + penalty * self.excess, least), most)
         return updated, np.abs(updated - multiplier) / penalty
 
     def largest(self, values: np.ndarray) -> np.ndarray:
         """For each kind of constraint, the greatest size among its `values`."""
-        found = np.zeros_like(self.growth)
+        found = np.zeros(len(self.limits))
         np.maximum.at(found, self.kinds, np.abs(values))
         return found
 
@@ -130,8 +143,8 @@ class Descent:
         fine = max(1e-4 * tol, 1e-14)
         if not len(self.terms):
             return self._descend(fine, tol, iterations)
-        growth, aim, near = self.growth, max(1e-4, fine), 0
-        before, usual = np.full_like(growth, np.inf), self.largest(self.excess)
+        aim, near = max(1e-4, fine), 0
+        before, usual = np.full(len(self.limits), np.inf), self.largest(self.excess)
         # Tolerances follow the units where those are very small or very large.
         unit = min(max(np.abs(self.x).max(), usual.max(), 1e-8), 1)
         while True:
@@ -147,8 +160,7 @@ class Descent:
             if met and aim == fine and (worth <= 0.1 * tol * self.size or near > 4):
                 return failure
             slow = (worst > 0.1 * before) & (worst > 1e-3 * max(worst.max(), 1))
-            growth[slow] *= 10
-            if growth.max() > _STIFFEST:
+            if (self.terms[:, PENALTY] > _STIFFEST * self.terms[:, BASE]).any():
                 return "it found no way to meet the constraints"
             self.terms[:, MULTIPLIER] = updated
             self.terms[slow[self.kinds], PENALTY] *= 10
@@ -182,16 +194,17 @@ class Descent:
                 if tried - self.merit <= 10 * aim * size:
                     stuck = "no step lowers the cost, as happens at a kink such as that of abs"
                     return "" if promised <= max(aim, tol) * size else stuck
-                damping, caution, tried = 0.0, 0.0, self.merit
+                damping, caution, tried = 0.0, 0.01 * tol * size, self.merit
                 continue
+            # A step cut short calls first for caution near constraints, then for damping.
+            if length >= 0.5:
+                damping = damping / 10 if damping > 1e-9 else 0.0
+            elif length < 0.05 and (caution or not len(self.terms)):
+                damping = max(10 * damping, 1e-5)
             if length == 1:
                 caution = min(caution / 4, self.fall)
             elif length < 0.5:
                 caution = min(max(3 * caution, 0.1 * self.fall * max(length, 1e-3)), size)
-            if length >= 0.5:
-                damping = damping / 10 if damping > 1e-9 else 0.0
-            elif length < 0.05:
-                damping = max(10 * damping, 1e-5)
             # Gauss and Newton's model is the safer far away, but may crawl near the minimum.
             if not length:
                 self.exactness = 0.0

@@ -13,6 +13,7 @@ import numpy as np
 
 from octl.core.problem import Problem
 from octl.feedback.conditions import Row, end_rows, path_rows, stacked
+from octl.feedback.shortcut import shortcut
 from octl.native import Formula, keeping_tables
 
 # Second derivatives of the dynamics are left out if the first take more instructions than this.
@@ -67,6 +68,8 @@ class Expansion:
         path = _penalised(ca.SX(0), self.path, inputs) if self.path else (None, None)
         end = _penalised(terminal, self.end, inputs)
         self.formulas = [Formula(inputs, [f, running]), slope, curvature, *path, *end]
+        plain = model.dt and not self.path
+        self.formulas.append(shortcut(model.states, slope, curvature) if plain else None)
         self.code = np.array([g.point.handle if g else (0, 0) for g in self.formulas], np.int64)
         self.normals = ca.Function("normals", inputs, [ca.jacobian(stacked(self.path), s.x)])
         self.convex = (

@@ -11,7 +11,7 @@ from octl.core.problem import Problem
 from octl.core.trajectory import Trajectory
 from octl.core.variables import Free
 from octl.feedback.approximation import Approximation, weakest
-from octl.feedback.equilibria import equilibrium
+from octl.feedback.equilibria import Equilibrium, equilibrium, operating_point
 from octl.feedback.schedule import backwards, check_weights, deviations, for_ever
 from octl.feedback.tracking import constant
 
@@ -35,7 +35,9 @@ def follow(
     _, W, _, terminal = local.at(end)
 
     try:
-        x, u = equilibrium(model, guess=_last(path), t=end)
+        x, u = equilibrium(
+            model, guess=Equilibrium(model, *operating_point(model, path.x[-1], None, end)), t=end
+        )
         rest = Approximation(problem, constant(x), constant(u), Q, R, convex=True)
         gain, riccati = for_ever(rest, end, dt)
         holds = problem.horizon == math.inf or np.abs(x - path.x[-1]).max() <= 0.05 * travel.max()
@@ -62,11 +64,6 @@ def split_gains(gains: Piecewise, n: int) -> tuple[Piecewise, Piecewise]:
     table = gains.coefficients.reshape(*gains.coefficients.shape[:2], -1, n + 1)
     feedback = table[..., :n].reshape(*table.shape[:2], -1)
     return gains.replace(coefficients=feedback), gains.replace(coefficients=table[..., n])
-
-
-def _last(path: Trajectory) -> dict[str, float]:
-    labels = [*path.model.states.labels, *path.model.controls.labels]
-    return dict(zip(labels, [*path.x[-1], *path.u[-1]], strict=True))
 
 
 def _followed_by(curve: Piecewise, end: float, value: np.ndarray) -> Piecewise:

@@ -21,8 +21,10 @@ def read_guess(
     """
     states, controls = problem.model.states, problem.model.controls
     steps, dt = len(times) - 1, times[1] - times[0]
-    x = start + np.outer(np.arange(steps + 1) / steps, np.clip(start, *problem.final_box) - start)
-    u = np.tile(rest, (steps, 1))
+    x, u = np.empty((steps + 1, states.size)), np.empty((steps, controls.size))
+    x[:], u[:] = start, rest
+    if problem.final:
+        x += np.outer(np.arange(steps + 1) / steps, np.clip(start, *problem.final_box) - start)
     guess = getattr(guess, "trajectory", guess)
     if not isinstance(guess, Trajectory) and callable(policy := getattr(guess, "policy", guess)):
         guess = simulate(problem, policy, initial=start, duration=times[-1], dt=dt)
@@ -40,8 +42,8 @@ def read_guess(
             table[:, columns] = _spread(f"The guess for `{name}`", values, len(table), len(columns))
         return x, controls.clip(u), any(name in states.places for name in guess)
     if guess is not None:
-        u = _spread("A `guess` at the controls", guess, steps, controls.size)
-    return x, controls.clip(u), guess is None
+        u[:] = _spread("A `guess` at the controls", guess, steps, controls.size)
+    return x, u, guess is None
 
 
 def nudge(shape: tuple[int, ...]) -> np.ndarray:
@@ -68,7 +70,7 @@ def excitation(k: int, shape: tuple[int, ...], turns: np.ndarray) -> tuple[np.nd
 
 
 def _spread(what: str, values: Any, rows: int, width: int) -> np.ndarray:
-    """A constant, or values spaced evenly over the horizon, as (rows, width)."""
+    """A constant, or values spaced evenly over the horizon, as (rows, width) or (rows, 1)."""
     values = numbers(what, values, finite=True)
     values = values.reshape(-1, 1) if width == 1 and values.ndim < 2 else np.atleast_2d(values)
     if values.ndim != 2 or values.shape[1] not in (1, width) or not values.size:
@@ -76,4 +78,4 @@ def _spread(what: str, values: Any, rows: int, width: int) -> np.ndarray:
     if len(values) != rows:
         at = np.linspace(0, len(values) - 1, rows)
         values = np.column_stack([np.interp(at, np.arange(len(v)), v) for v in values.T])
-    return np.broadcast_to(values, (rows, width))
+    return values

@@ -35,8 +35,8 @@ class ILQR(Method):
     inequalities hold between the steps too.
 
     `guess` is a solution, a trajectory, a policy, controls (steps, m), or name → a constant or
-    values spread evenly over the horizon. With none, a problem that is not convex is solved from
-    `starts` guesses, and the best is kept. Raises SolveError, whose `last` is the trajectory
+    values spread evenly over the horizon. With none, it keeps the best from `starts` guesses,
+    unless the problem is convex or the first plan comes to rest at no cost. Raises SolveError, whose `last` is the trajectory
     reached, if none has converged within `iterations`.
     """
 
@@ -78,7 +78,7 @@ class ILQR(Method):
 
     def run(self, problem: Problem) -> "ILQRSolution":
         planner = self.planner(problem)
-        if broken := broken_at(problem, problem.start, tol=self.tol):
+        if planner.expansion.path and (broken := broken_at(problem, problem.start, tol=self.tol)):
             raise ModelError(f"The initial state already breaks `{broken}`. Move it.")
         plan = planner.plan(guess=self.guess)
         if plan.failure:

@@ -6,6 +6,9 @@ import numpy as np
 
 from octl.core.errors import ModelError
 from octl.core.model import Model
+from octl.core.symbolic import is_symbolic
+from octl.core.symbolic_numpy import as_casadi
+from octl.core.tracing import flat
 from octl.core.variables import Real
 from octl.feedback.equilibria import model_of
 from octl.feedback.linear import Linear
@@ -27,7 +30,9 @@ def to_control(system: Linear | Model | Any) -> Any:
         return control.ss(system.A, system.B, np.eye(len(states)), 0, **names)
 
     def update(t: float, x: np.ndarray, u: np.ndarray, params: dict[str, Any]) -> np.ndarray:
-        p = [value for name in model.params for value in np.ravel(params[name])]
+        p = flat([params[name] for name in model.params])
+        if is_symbolic(x):
+            return model.dynamics(*(as_casadi(flat(v)) for v in (t, x, u, p, model.calm)))
         return model.dynamics.formula.point([t, *x, *u, *p, *model.calm])
 
     return control.nlsys(update, None, params=dict(model.params), **names)

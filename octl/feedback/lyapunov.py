@@ -144,10 +144,10 @@ def _sampled_radius(fails: Formula, unit: float) -> float:
         failed[radii < 1e-5 * unit] = False
         first = np.where(failed.any(axis=0), failed.argmax(axis=0), len(radii))
         if first.min() < len(radii):
-            least = min(least, radii[max(first.min() - 1, 0)])
-        if not 1e-5 * unit < least < np.inf:
+            least = min(least, radii[first.min()])
+        if not 2e-5 * unit < least < np.inf:
             return least if least == np.inf else 0.0
         worst = rays[np.argsort(first)[:50]]
         rays = np.repeat(worst, _RAYS // 50, axis=0) + spread * rng.normal(size=rays.shape) / n**0.5
         radii = least * np.geomspace(0.5 if spread > 0.1 else 0.9, 1.1, 60)
-    return least
+    return least * radii[0] / radii[1]

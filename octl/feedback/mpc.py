@@ -29,7 +29,7 @@ class MPC(Method):
     must end in `terminal_set`, comparisons of `t, x, p`. Plans never run past a finite horizon,
     and those that reach it meet `final` and pay the problem's own terminal cost, if it has one.
 
-    Constraints hold at the steps. With `soft`, any that involves a state may be broken, at that
+    Constraints hold at the steps, and where possible between them. With `soft`, any that involves a state may be broken, at that
     price for each unit at each step. A step is solved by warm-started iLQR to `tol`, and by IPOPT
     if that fails. With `iterations`, a step instead takes at most that many iterations of iLQR
     and applies what it has, converged or not. `guess` is for the first plan, as in `ILQR`.

@@ -15,7 +15,7 @@ from octl.feedback.quadratic import minimise, pull_back
 from octl.native.jit import evaluate, jit
 
 # Rows of `Stepping.code`. A formula that is not needed has the address 0.
-VALUE, SLOPE, CURVATURE, PATH_VALUE, PATH_SLOPE, END_VALUE, END_SLOPE = range(7)
+VALUE, SLOPE, CURVATURE, PATH_VALUE, PATH_SLOPE, END_VALUE, END_SLOPE, SHORTCUT = range(8)
 
 
 class Stepping(NamedTuple):
@@ -57,7 +57,7 @@ def forward(
 
     With `restart`, each step begins at `old_x` instead. Fills `x`, `u`, each constraint's
     `excess`, and `path`, the state at every substep. Returns the cost, the constraints' penalty
-    and the sum of the sizes of the cost's terms. `terms` is (constraints, 4): see `expansion`.
+    and the sum of the sizes of the cost's terms. `terms` has a row for each constraint.
     """
     count, m, n = gains.shape
     w, h = n + m, s.dt / s.substeps
@@ -144,7 +144,11 @@ def backward(
     slopes, lift, rate, jacobian = np.empty((last, w + 3 + n, w)), w + 1, w + 2, w + 3
     # Each stage's z, at `last` the next state, and their derivatives by the step's own z.
     points, chain = np.empty((last + 1, n)), np.zeros((last + 1, w, w))
-    value, q, local = np.zeros((w + 1, w)), np.zeros((w + 1, w)), np.zeros((w + 1, w))
+    # The model of the cost to go ends the shortcut's input, and opens its output.
+    area = (w + 1) * w
+    given, found = _inputs(s, w, n - 1 + area), np.zeros(area + m + m * n + 2)
+    value, q, local = given[-area:].reshape((w + 1, w)), np.zeros((w + 1, w)), np.zeros((w + 1, w))
+    given[extra], quick = exactness, s.code[SHORTCUT, 0] != 0 and damping == 0 and caution == 0
     bend, work, room = np.zeros((w, w)), np.zeros((m + 2, m)), np.zeros((2, m))
     row, costate, pull, total = np.zeros(w), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(w):
@@ -159,6 +163,25 @@ def backward(
     evaluate((s.code[END_SLOPE, 0], s.code[END_SLOPE, 1]), at, value)
     fall = rounding = 0.0
     for k in range(count - 1, -1, -1):
+        if quick:
+            for i in range(n):
+                given[i], given[extra + 1 + i] = x[k, i], x[k + 1, i]
+            for j in range(m):
+                given[n + j] = u[k, j]
+            given[w] = s.t + k * s.dt
+            evaluate((s.code[SHORTCUT, 0], s.code[SHORTCUT, 1]), given, found)
+            served = abs(found[-2]) < math.inf
+            for j in range(m):
+                step[k, j] = found[area + j]
+                served &= s.lo[j] <= u[k, j] + step[k, j] <= s.hi[j]
+                for i in range(n):
+                    gains[k, j, i] = found[area + m + j * n + i]
+            if served:
+                for i in range(w + 1):
+                    for j in range(n):
+                        value[i, j] = found[i * w + j]
+                fall, rounding = fall + found[-2], rounding + found[-1]
+                continue
         for j in range(m):
             at[n + j] = u[k, j]
         for i in range(n):

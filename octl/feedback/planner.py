@@ -7,30 +7,33 @@ from typing import Any
 import numpy as np
 
 from octl.core.checks import numbers, require_memory
+from octl.core.errors import ModelError
 from octl.core.model import Model
 from octl.core.problem import Problem
-from octl.core.runge_kutta import EULER, RK4
+from octl.core.runge_kutta import RK4
 from octl.feedback.conditions import final_limits
-from octl.feedback.descent import LEAST, MOST, MULTIPLIER, PENALTY, Descent
+from octl.feedback.descent import BASE, LEAST, MOST, MULTIPLIER, PENALTY, Descent
 from octl.feedback.expansion import Expansion
 from octl.feedback.guess import excitation, read_guess
-from octl.feedback.passes import SLOPE, Stepping
+from octl.feedback.passes import SLOPE, VALUE, Stepping
 from octl.feedback.plan import Plan
+from octl.feedback.refinement import integration_error, overshoots, refined
 
-_MOST_SUBSTEPS = 1024
+_MOST_SUBSTEPS, _FEW_CHECKS = 1024, 8
 # A further start gets this many iterations to beat the best so far.
 _TRIAL_ITERATIONS = 100
-# Relative to how far each state travels: the integration error summed over a plan's steps, and
-# how far the motion between two checks of a constraint may break it.
-ACCURACY, _OVERSHOOT = 1e-4, 2e-4
+# The stages' times and weights, for a continuous model and for one that already steps.
+_RK4 = np.array([sum(row) for row in RK4.a], float), np.array(RK4.b)
+_MAP = np.zeros(1), np.ones(1)
 
 
 class Planner:
     """Solves a fixed-horizon problem again and again, compiling nothing after it is made.
 
-    `substeps` of None takes as many RK4 steps within each `dt` as `accuracy` needs. With
-    `between`, constraints are kept between the steps too. `soft` is the price of a unit of
-    violation at one step, of any constraint that involves a state.
+    `substeps` of None takes as many RK4 steps within each `dt` as make the relative error of
+    integration less than `accuracy`. Inequalities are kept between the steps too: always if
+    `strict`, else as far as a few checks in each step can manage.
+    `soft` is the price of a unit of violation at one step, of any constraint on a state.
     """
 
     def __init__(
@@ -42,25 +45,23 @@ class Planner:
         iterations: int = 2000,
         starts: int = 1,
         substeps: int | None = None,
-        accuracy: float = ACCURACY,
-        between: bool = True,
+        accuracy: float = 1e-4,
+        strict: bool = True,
         soft: float | None = None,
     ) -> None:
         self.problem, self.dt, self.tol, self.iterations = problem, dt, tol, iterations
         self.continuous = problem.model.dt is None
         self.substeps = substeps if self.continuous else 1
-        self.accuracy, self.between, self.starts = accuracy, between, starts
+        self.accuracy, self.strict, self.starts = accuracy, strict, starts
         self.expansion = e = Expansion.of(problem)
-        self.rows = e.path + e.end
-        self._limits = np.zeros((len(self.rows), 4))
-        for limits, row in zip(self._limits, self.rows, strict=True):
+        self._limits = np.ones((len(e.path + e.end), 5))
+        for limits, row in zip(self._limits, e.path + e.end, strict=True):
             most = soft if soft and row.on_state else math.inf
-            limits[LEAST], limits[MOST] = -most if row.equality else 0, most
-        self._given = np.flatnonzero([not row.on_control for row in e.path])
+            limits[[MULTIPLIER, LEAST, MOST]] = 0, -most if row.equality else 0, most
+        self._waived = self._limits.copy()
         own = len(problem.boundary.labels) if problem.boundary else 0
-        self._final = slice(len(e.path) + e.carried, len(self.rows) - own)
-        scheme = RK4 if self.continuous else EULER
-        self._scheme = np.array([sum(row) for row in scheme.a], float), np.array(scheme.b, float)
+        self._waived[len(e.path) + e.carried : len(self._limits) - own, LEAST:BASE] = 0
+        self._given = [i for i, row in enumerate(e.path) if not row.on_control]
 
     def plan(
         self,
@@ -72,47 +73,74 @@ class Planner:
         params: Mapping[str, Any] | None = None,
         final: bool = True,
     ) -> Plan:
-        """The best plan found from `start` at time `t`. It does not raise: see its `failure`.
+        """The best plan found from `start` at time `t`. Failure is not raised: see its `failure`.
 
         `guess` is anything that `ILQR` takes, or an earlier `Plan`, which is moved on to `t`.
         `params` changes some parameters for this plan, and `final=False` waives `final`.
         """
         problem, model = self.problem, self.problem.model
         model = model.replace(params=params) if params else model
-        start = problem.start if start is None else model.states.array(start, "start")
-        start = numbers("The state", start, finite=True).copy()
+        if start is None:
+            start = problem.start
+        elif (start := numbers("The state", model.states.array(start), finite=True)).ndim != 1:
+            raise ModelError(f"A plan has one start, not an array of shape {start.shape}.")
         steps = steps or round(problem.horizon / self.dt)  # type: ignore[operator]
         n, m = model.states.size, model.controls.size
         require_memory(8 * steps * n * (m + 8), f"A plan of {steps:,} steps", "Use a larger `dt`.")
         times = t + self.dt * np.arange(steps + 1)
+        task = model, start.copy(), times, self._limits if final else self._waived
         if isinstance(guess, Plan):
-            return self._finished(
-                self._warm(model, start, times, guess, final), model, times, final
-            )
-        best = self._finished(self._cold(model, start, times, guess, final), model, times, final)
-        for k in range(1, 1 if guess is not None or self.expansion.convex else self.starts):
-            rival = self._cold(model, start, times, None, final, k)
+            return self._finished(self._warm(*task, guess), model, times)
+        first = self._cold(*task, guess)
+        best = self._finished(first, model, times)
+        if guess is not None or self.starts == 1 or self.expansion.convex:
+            return best
+        for k in range(1, 1 if self._comes_to_rest(best, first) else self.starts):
+            rival = self._cold(*task, None, k)
             if not best.failure and math.isfinite(rival.merit):
                 rival.solve(1e3 * self.tol, min(self.iterations, _TRIAL_ITERATIONS), False)
                 if not rival.merit < best.cost - 1e-3 * abs(best.cost):
                     continue
-            plan = self._finished(rival, model, times, final)
+            plan = self._finished(rival, model, times)
             if not plan.failure and (best.failure or plan.cost < best.cost):
                 best = plan
         return best
 
-    def _finished(self, descent: Descent, model: Model, times: np.ndarray, final: bool) -> Plan:
+    def _comes_to_rest(self, plan: Plan, descent: Descent) -> bool:
+        """Whether a plan meets no constraint and ends where little more would accrue."""
+        if plan.failure or plan.terms[:, MULTIPLIER].any():
+            return False
+        t, shared = plan.t[-2], descent.stepping.shared
+        rate = self.expansion.formulas[VALUE].point([*plan.x[-2], *plan.u[-1], t, t, *shared[1:]])
+        length = len(plan.u) * (self.dt if self.continuous else 1)
+        return abs(rate[-1]) * length < 0.1 * plan.cost
+
+    def _finished(self, descent: Descent, model: Model, times: np.ndarray) -> Plan:
+        """Solve, with more substeps and checks until they are enough."""
         failure = "the model or the cost is not finite along the guess"
-        first = descent.stepping.substeps
+        first, sound = descent.stepping.substeps, None
         while math.isfinite(descent.merit):
             failure = descent.solve(self.tol, self.iterations, self.expansion.convex)
-            finer = None if self.substeps else self._finer(descent, bool(failure))
-            if finer is None or (failure and finer[0] > 8 * first):
+            if self.substeps or (failure and (sound or len(descent.history) >= self.iterations)):
                 break
-            if finer[0] > _MOST_SUBSTEPS or len(descent.history) >= self.iterations:
+            s, error = descent.stepping, integration_error(descent) / self.accuracy
+            if error > (100 if failure else 1):
+                substeps = s.substeps * (4 if error > 16 else 2)
+                checks = substeps if s.checks > 1 else 1
+            elif not failure and s.rows and (self.strict or s.checks < _FEW_CHECKS):
+                if not overshoots(descent, self.expansion, self.tol):
+                    break
+                sound = None if self.strict else descent
+                substeps = checks = s.substeps * (2 if s.checks == s.substeps else 1)
+            else:
+                break
+            if substeps > (8 * first if failure else _MOST_SUBSTEPS):
                 failure = failure or f"steps of dt = {self.dt:g} cannot be integrated accurately"
                 break
-            descent = self._refined(descent, *finer, final)
+            descent = refined(descent, substeps, checks)
+            failure = "the plan does not survive more accurate integration"
+        if failure and sound:
+            descent, failure = sound, ""
         if failure and descent.history:
             failure += self._worst(descent)
         descent.finish()
@@ -125,162 +153,98 @@ class Planner:
         model: Model,
         start: np.ndarray,
         times: np.ndarray,
+        limits: np.ndarray,
         guess: Any,
-        final: bool,
         k: int = 0,
     ) -> Descent:
         """A beginning from `guess`, or without one the k-th of a varied series."""
         controls, n, steps = model.controls, len(start), len(times) - 1
-        stepping = self._stepping(model, start, times[0], None)
-        rest, w = controls.clip(np.zeros(controls.size)), n + controls.size
-        at = [*start, *rest, times[0], *stepping.shared]
-        local = np.nan_to_num(self.expansion.formulas[SLOPE].point(at), posinf=0, neginf=0)
-        local = local.reshape(-1, w)
-        drift, slope = local[w + 2, :n] - (not self.continuous) * start, local[w + 3 :]
+        lo, hi, shared = controls.lo, controls.hi, self._shared(model, start, times[0], None)
+        rest = np.minimum(np.maximum(lo, 0), hi)
+        at = [*start.tolist(), *rest.tolist(), times[0], *shared.tolist()]
+        local = self.expansion.formulas[SLOPE].point(at).reshape(-1, n + len(rest))
+        local[~np.isfinite(local)] = 0
+        drift, slope = local[-n - 1, :n] - (not self.continuous) * start, local[-n:]
         if drift.any():  # A quadrotor should begin by hovering.
-            rest = controls.clip(rest - np.linalg.lstsq(slope[:, n:], drift, 1e-6)[0])
-        lo, hi = controls.span
-        reach = np.where(np.isfinite(hi - lo), (hi - lo) / 2, np.abs(rest))
+            rest = rest - np.linalg.lstsq(slope[:, n:], drift, 1e-6)[0]
+        reach = (controls.span.hi - controls.span.lo) / 2
+        reach = np.where(reach < np.inf, reach, np.abs(rest))
         reach[reach == 0] = 1
         # On a bound, a control may have no effect, or no derivative.
-        margin = np.minimum(0.05 * reach, (controls.hi - controls.lo) / 2)
-        rest = np.clip(rest, controls.lo + margin, controls.hi - margin)
+        margin = np.minimum(0.05 * reach, (hi - lo) / 2)
+        rest = np.minimum(np.maximum(rest, lo + margin), hi - margin)
         x, u, track = read_guess(self.problem, guess, times, start, rest)
-        if guess is not None:
-            stepping = self._stepping(model, start, times[0], x[-1])
-        modes = np.linalg.eigvals(slope[:, :n]) if k or not self.substeps else np.zeros(1)
-        fastest = min(math.ceil(np.abs(modes).max() * self.dt / 2), _MOST_SUBSTEPS)
-        substeps = self.substeps or max(fastest, 1)
-        stepping = stepping._replace(reach=reach, substeps=substeps)
-        descent = Descent(stepping, *self._terms(steps, 1, final), start, x, u)
-        if self.rows:
-            # A constraint missed by its usual size should cost more than the whole plan.
-            size = descent.roll(0.0, restart=True)[2]
-            effort = np.abs(local.diagonal()[n:]) @ stepping.reach**2
-            size += 0.1 * effort * (times[-1] - times[0] if self.continuous else steps)
-            usual = np.nan_to_num(descent.largest(descent.trial[2]))
-            usual = np.clip(usual, np.abs(x).max() or min(usual.max(), 1) or 1, 1e9)
-            penalties = 10 * (size if 0 < size < math.inf else 1.0) / usual**2
-            penalties[: len(self.expansion.path)] /= steps
-            descent.terms[:, PENALTY] = penalties[descent.kinds]
+        if guess is not None and self.problem.final:
+            shared = self._shared(model, start, times[0], x[-1])
+
+        turns, substeps = np.zeros(0), self.substeps
+        if k or not substeps:
+            modes = np.linalg.eigvals(slope[:, :n])
+            turns = np.abs(np.imag(modes) * self.dt if self.continuous else np.angle(modes))
+            stable = math.ceil(np.abs(modes).max() * self.dt / 2)
+            substeps = substeps or min(max(stable, 1), _MOST_SUBSTEPS)
+        stepping = self._stepping(model, shared, reach, substeps)
+        descent = Descent(stepping, limits, self._given, start, x, u)
+        if len(limits):
+            effort = np.abs(local.diagonal()[n:]) @ reach**2
+            _set_penalties(descent, effort * steps * (self.dt if self.continuous else 1))
         descent.settle(track)
         while not self.substeps and math.isinf(descent.merit) and substeps < 64:
-            substeps *= 4
-            descent = self._refined(descent, substeps, 1, final)
-        if not self.expansion.convex and math.isfinite(descent.merit):
-            turns = np.abs(np.imag(modes) * self.dt if self.continuous else np.angle(modes))
+            descent = refined(descent, substeps := 4 * substeps, 1)
+        if guess is None and not self.expansion.convex and math.isfinite(descent.merit):
             descent.shake(*excitation(k, u.shape, turns))
         return descent
 
     def _warm(
-        self, model: Model, start: np.ndarray, times: np.ndarray, old: Plan, final: bool
+        self, model: Model, start: np.ndarray, times: np.ndarray, limits: np.ndarray, old: Plan
     ) -> Descent:
         steps, count, rows = len(times) - 1, len(old.u), len(self.expansion.path)
         later = np.arange(steps + 1) + max(round((times[0] - old.t[0]) / self.dt), 0)
         held = np.minimum(later[:-1], count - 1)
         x, u = old.x[np.minimum(later, count)], old.u[held]
-        stepping = self._stepping(model, start, times[0], x[-1])
-        stepping = stepping._replace(reach=old.reach, substeps=self.substeps or old.substeps)
-        descent = Descent(stepping, *self._terms(steps, 1, final), start, x, u)
-        if self.rows:
-            ends = len(self.expansion.end)
-            path = old.terms[: len(old.terms) - ends].reshape(count, -1 if rows else 0, rows, 4)
-            kept = old.terms[len(old.terms) - ends :, :2]
-            if rows:
-                moved = path[held, 0, :, :2]
-                moved[..., MULTIPLIER] = path[held, :, :, MULTIPLIER].sum(axis=1)
-                kept = np.vstack([moved.reshape(-1, 2), kept])
-            descent.resume(kept[:, MULTIPLIER], kept[:, PENALTY])
+        shared = self._shared(model, start, times[0], x[-1])
+        stepping = self._stepping(model, shared, old.reach, self.substeps or old.substeps)
+        descent = Descent(stepping, limits, self._given, start, x, u)
+        if len(limits):
+            along = len(old.terms) - len(self.expansion.end)
+            checked = old.terms[:along].reshape(count, along // (count * rows or 1) or 1, rows, 5)
+            moved = checked[held, 0]
+            moved[..., MULTIPLIER] = checked[held, ..., MULTIPLIER].sum(axis=1)
+            kept, terms = np.concatenate([moved.reshape(-1, 5), old.terms[along:]]), descent.terms
+            terms[:, MULTIPLIER] = kept[:, MULTIPLIER] * (terms[:, MOST] > 0)
+            terms[:, PENALTY], terms[:, BASE] = kept[:, PENALTY], kept[:, BASE]
         descent.gains[:] = old.gains[held]
         descent.accept(descent.roll(0.0))
         if math.isfinite(descent.merit):
             return descent
-        return self._cold(model, start, times, None, final)
+        return self._cold(model, start, times, limits, None)
 
-    def _stepping(self, model: Model, start: np.ndarray, t: float, end: Any) -> Stepping:
-        """For one step of RK4. Final angles are taken on the turn nearest `end`, if given."""
-        periodic, controls, e = model.states.periodic, model.controls, self.expansion
+    def _shared(self, model: Model, start: np.ndarray, t: float, end: Any) -> np.ndarray:
         final = final_limits(self.problem, end)
-        shared = np.concatenate([[t, self.problem.discount_rate], model.p, start, final])
-        limits = controls.lo.copy(), controls.hi.copy(), np.ones(controls.size), periodic
-        timing = float(t), self.dt, self.continuous, 1, 1, len(e.path)
-        return Stepping(e.code, shared, *self._scheme, *limits, *timing)
+        return np.concatenate([[t, self.problem.discount_rate], model.p, start, final])
 
-    def _terms(self, steps: int, checks: int, final: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Fresh terms for each constraint at each check and at the end, and the row of each."""
-        rows, limits = len(self.expansion.path), self._limits.copy()
-        limits[:, PENALTY] = 1
-        if not final:
-            limits[self._final, LEAST:] = 0
-        along = np.arange(steps * checks * rows) % max(rows, 1)
-        kinds = np.concatenate([along, np.arange(rows, len(self.rows))])
-        terms = limits[kinds]
-        terms[self._given, LEAST:] = 0  # Nothing can be done about the start.
-        return terms, kinds
-
-    def _probe(self, descent: Descent, substeps: int, checks: int, final: bool) -> Descent:
-        """The same plan and gains, not yet rolled out, with other substeps and checks."""
-        stepping = descent.stepping._replace(substeps=substeps, checks=checks)
-        terms = self._terms(len(descent.u), checks, final)
-        other = Descent(stepping, *terms, descent.start, descent.x, descent.u)
-        other.history, other.gains = descent.history, descent.gains.copy()
-        return other
-
-    def _refined(self, descent: Descent, substeps: int, checks: int, final: bool) -> Descent:
-        other = self._probe(descent, substeps, checks, final)
-        if self.rows:
-            penalties, before = np.ones(len(self.rows)), descent.stepping.checks
-            penalties[descent.kinds] = descent.terms[:, PENALTY]
-            rows, ends = len(self.expansion.path), len(self.expansion.end)
-            path, end = np.split(descent.terms[:, MULTIPLIER], [len(descent.terms) - ends])
-            spread = np.zeros((len(descent.u), checks, rows))
-            spread[:, :: checks // before] = path.reshape(len(descent.u), before, rows)
-            other.resume(np.concatenate([spread.ravel(), end]), penalties[other.kinds])
-        other.accept(other.roll(0.0))
-        return other
-
-    def _finer(self, descent: Descent, failed: bool) -> tuple[int, int] | None:
-        """More (substeps, checks) if integrating twice as finely changes the plan, else None."""
-        substeps, checks = descent.stepping.substeps, descent.stepping.checks
-        probe = self._probe(descent, 2 * substeps, 1, True)
-        cost, x = probe.roll(0.0, restart=True)[1], descent.x
-        travel = np.ptp(x, axis=0)
-        travel += 1e-4 * travel.max() + 1e-8 * np.abs(x).max() + 1e-300
-        error = max(
-            (np.abs(probe.trial[0] - x).sum(axis=0) / travel).max(),
-            abs(cost - descent.cost) / (descent.size + descent.rounding * 1e8 + 1e-300),
-        )
-        if not error <= (100 if failed else 1) * self.accuracy:
-            substeps *= 4 if error > 16 * self.accuracy else 2
-            return substeps, substeps if checks > 1 else 1
-        if failed or not self.between or not self.expansion.path:
-            return None
-        fine = math.lcm(substeps, 8 * checks)
-        probe = self._probe(descent, fine, fine, True)
-        probe.roll(0.0, restart=True)
-        rows = len(self.expansion.path)
-        excess = probe.trial[2][: len(descent.u) * fine * rows].reshape(-1, rows)
-        # An equality cannot hold all through a step, and a soft constraint need not.
-        hard = (self._limits[:rows, LEAST] == 0) & np.isinf(self._limits[:rows, MOST])
-        allowed = self._slack(probe, excess.argmax(axis=0), _OVERSHOOT * np.abs(x).max(axis=0))
-        if (excess <= allowed)[1:, hard].all():
-            return None
-        substeps *= 2 if checks == substeps else 1
-        return substeps, substeps
-
-    def _slack(self, probe: Descent, at: np.ndarray, shift: np.ndarray) -> np.ndarray:
-        """How much each path constraint changes, at its check in `at`, if states `shift`."""
-        s = probe.stepping
-        z = np.hstack([probe.path[at], probe.u[at // s.checks]])
-        slopes = self.expansion.normals.map(len(at))(z.T, s.t + at * s.dt / s.checks, s.shared)
-        own = np.einsum("iij->ij", slopes.full().reshape(len(at), len(at), -1))
-        return np.abs(np.nan_to_num(own)) @ shift + 2 * self.tol
+    def _stepping(
+        self, model: Model, shared: np.ndarray, reach: np.ndarray, substeps: int
+    ) -> Stepping:
+        controls, e, scheme = model.controls, self.expansion, _RK4 if self.continuous else _MAP
+        arrays = controls.lo, controls.hi, reach.copy(), model.states.periodic
+        timing = float(shared[0]), float(self.dt), self.continuous, substeps, 1, len(e.path)
+        return Stepping(e.code, shared, *scheme, *arrays, *timing)
 
     def _worst(self, descent: Descent) -> str:
-        residuals = descent.residuals()[1]
+        residuals, s, e = descent.residuals()[1], descent.stepping, self.expansion
         if not residuals.size or not residuals[i := int(residuals.argmax())] > self.tol:
             return ""
-        s = descent.stepping
         check = min(i // s.rows if s.rows else math.inf, len(descent.u) * s.checks)
-        label, time = self.rows[descent.kinds[i]].label, s.t + check * s.dt / s.checks
+        label, time = (e.path + e.end)[descent.kinds[i]].label, s.t + check * s.dt / s.checks
         return f": `{label}` is off by {residuals[i]:.3g} at t = {time:.4g}"
+
+
+def _set_penalties(descent: Descent, effort: float) -> None:
+    """A constraint missed by its usual size should cost more than the guess, or full `effort`."""
+    size = 10 * descent.roll(0.0, restart=True)[2] + effort
+    usual = np.nan_to_num(descent.largest(descent.trial[2]))
+    usual = np.clip(usual, np.abs(descent.x).max() or min(usual.max(), 1) or 1, 1e9)
+    penalties = (size if 0 < size < math.inf else 10.0) / usual**2
+    penalties[: descent.stepping.rows] /= len(descent.u)
+    descent.terms[:, PENALTY] = descent.terms[:, BASE] = penalties[descent.kinds]
