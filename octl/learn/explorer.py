@@ -25,9 +25,10 @@ class Explorer(Learner):
 
     | Setting | Is |
     |---|---|
-    | `discount` | γ for each step of an environment or a log, by default 0.99; a statement has its own |
+    | `discount` | γ for an environment or a log, by default 0.99; other statements have their own |
+    | `episode_steps` | where to cut an episode short, by default at the source's own limit |
     | `actions` | for continuous controls: the levels of each, or an array (count, controls) |
-    | `grid` | the box of states in which episodes start and stay, by default the states' spans |
+    | `grid` | the box of states to learn over; a problem's episodes then start anywhere in it |
     | `dt` | how long a `Problem` holds each control, by default as the bridge chooses |
     | `angles` | the (cosine, sine) pairs among an environment's observations |
     | `safety` | a solved `Reachability` or its `SafetyFilter`, which every control passes through |
@@ -35,6 +36,7 @@ class Explorer(Learner):
 
     _: KW_ONLY
     discount: float | None = None
+    episode_steps: int | None = None
     actions: Any = None
     grid: Grid | None = None
     dt: float | None = None
@@ -45,6 +47,8 @@ class Explorer(Learner):
         super().__post_init__()
         if self.discount is not None:
             self._set(discount=fraction("discount", self.discount, zero=True))
+        if self.episode_steps is not None:
+            self._set(episode_steps=whole("episode_steps", self.episode_steps))
         if self.dt is not None:
             self._set(dt=positive("dt", self.dt))
         if not isinstance(self.grid, Grid | None):
@@ -58,6 +62,12 @@ class Explorer(Learner):
         return Source(
             statement, rng, dt=self.dt, angles=self.angles, grid=self.grid, safety=self.safety
         )
+
+    def refuse(self, where: str, *names: str) -> None:
+        """Raise ModelError if any of these settings was given."""
+        for name in names:
+            if (given := getattr(self, name)) is not None and np.size(given):
+                raise ModelError(f"`{name}` has no meaning here, for {where}. Leave it out.")
 
     def discount_given(self, stated: float | None) -> float:
         """The discount to learn with, given the statement's own, if it has one."""
@@ -86,6 +96,11 @@ class Explorer(Learner):
         ranges = zip(*controls.span, controls.periodic, strict=True)
         levels = [np.linspace(lo, hi, count, endpoint=not wraps) for lo, hi, wraps in ranges]
         return np.stack(np.meshgrid(*levels, indexing="ij"), axis=-1).reshape(-1, controls.size)
+
+
+def episode_for(discount: float, states: int) -> int:
+    """Steps enough for the discount to fade, or without one, to find an end among `states`."""
+    return max(round(3 / (1 - discount)), 100) if discount < 1 else 1000 + 10 * states
 
 
 def fraction(name: str, value: Any, *, zero: bool = False) -> float:

@@ -11,7 +11,7 @@ from octl.core.frozen import Frozen
 
 
 class Log(Frozen):
-    """Transition i took `actions[i]` in `states[i]`, earned `rewards[i]` and led to `next_states[i]`.
+    """Step i took `actions[i]` in `states[i]`, earned `rewards[i]` and led to `next_states[i]`.
 
     Solve it as you would an environment: `octl.solve(log, QLearning(discount=0.95))`. States and
     actions are whole numbers from 0 for tabular learners, and rows of numbers for the others.

@@ -1,5 +1,6 @@
 """Learning curves."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,6 +56,29 @@ def guide(x: np.ndarray, y: np.ndarray, ax: "Axes", label: str) -> "Axes":
     """A dashed line to read the curves against."""
     ax.plot(x, y, "--", color="0.3", linewidth=1, label=plain(label))
     return _with_legend(ax, label)
+
+
+def by_state(curves: Mapping[str, np.ndarray], ax: "Axes | None" = None) -> "Axes":
+    """Sizes against the state's number, on a scale that shows both zero and orders of magnitude."""
+    ax = axes(ax)
+    for label, values in curves.items():
+        ax.plot(values, ".-" if len(values) <= 100 else "-", label=label)
+    top = max(values[np.isfinite(values)].max(initial=0) for values in curves.values())
+    ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(top or 1) - 2))
+    ax.set(xlabel="state", ylabel="size", ylim=(0, 1.5 * top or 1))
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    return _with_legend(ax, "all")
+
+
+def losses(
+    samples: np.ndarray, quartiles: np.ndarray, epsilon: float, ax: "Axes | None", label: str | None
+) -> "Axes":
+    """A median loss between its quartiles, on a scale that is linear below `epsilon`."""
+    ax = curve(samples, quartiles[1], axes(ax), label, (quartiles[0], quartiles[2]))
+    ax.axhline(epsilon, linestyle="--", color="0.3", linewidth=1)
+    ax.set_yscale("symlog", linthresh=epsilon)
+    ax.set(xscale="log", xlabel="samples", ylabel="loss against the optimum")
+    return ax
 
 
 def _moving_mean(values: np.ndarray, width: int) -> np.ndarray:

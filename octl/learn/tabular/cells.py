@@ -12,7 +12,10 @@ from octl.core.errors import ModelError, UnsupportedError
 from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy, Value
+from octl.learn.explorer import episode_for
 from octl.learn.source import Source
+from octl.mdp import MDP
+from octl.mdp import step as sample_step
 from octl.native import Formula, Table, keeping_tables
 
 # The next state, the reward, and whether it terminated, was truncated, and was a violation.
@@ -20,7 +23,7 @@ Step = tuple[int, float, bool, bool, bool]
 
 
 class DiscreteCells:
-    """An environment whose observations are `Discrete`, `MultiDiscrete` or a tuple of `Discrete`."""
+    """An environment that observes a `Discrete`, a `MultiDiscrete` or a tuple of `Discrete`."""
 
     horizon = discount = None
 
@@ -60,6 +63,9 @@ class DiscreteCells:
 
     def value(self, values: np.ndarray) -> "Lookup":
         return Lookup(values.reshape(-1, *self._sizes), self._starts, self._single)
+
+    def with_payoffs(self, table: np.ndarray) -> np.ndarray:
+        return table
 
     def _number(self, outcome: Any, call: str, length: int) -> int:
         if not isinstance(outcome, tuple) or len(outcome) != length:
@@ -122,6 +128,30 @@ class Numbers(NamedTuple):
     value = policy
 
 
+class MDPCells:
+    """An MDP one step at a time. The actions `allowed` are told, and no probability or reward."""
+
+    def __init__(self, mdp: MDP, rng: np.random.Generator) -> None:
+        self._mdp, self._rng, self._state = mdp, rng, 0
+        self.shape, self.discount = mdp.allowed.shape, mdp.discount
+        self.allowed = mdp.allowed | ~mdp.allowed.any(axis=1, keepdims=True)
+        self.episode = mdp.horizon or episode_for(mdp.discount, mdp.n_states)
+        self.policy = self.value = Numbers(mdp.state_labels).policy
+        self._starts = np.cumsum(mdp.initial * (mdp.allowed.any(axis=1) & ~mdp.terminal))
+
+    def reset(self) -> int:
+        self._state = int(self._starts.searchsorted(self._rng.random() * self._starts[-1], "right"))
+        return self._state
+
+    def step(self, action: int) -> Step:
+        self._state, reward, ended = sample_step(self._mdp, self._state, action, rng=self._rng)
+        return self._state, reward, ended, False, False
+
+    def with_payoffs(self, table: np.ndarray) -> np.ndarray:
+        """Values or Q as a planner reports them, with the payoffs in terminal states."""
+        return np.where(self._mdp.terminal, self._mdp.payoffs, table.T).T
+
+
 class GridCells:
     """Continuous states, each counted as its nearest node. The motion itself is not rounded."""
 
@@ -152,7 +182,7 @@ class GridCells:
         )
 
     def value(self, values: np.ndarray) -> Value:
-        table = Table(-values.ravel())
+        table = Table((-values if self._source.task else values).ravel())
         return Value(
             self._grid.states,
             self._formula(len(values), lambda row, x: table[row + self._node(x)]),

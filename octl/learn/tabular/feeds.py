@@ -8,6 +8,7 @@ import numpy as np
 
 from octl.core.checks import require_memory
 from octl.core.errors import ModelError, SolveError, UnsupportedError
+from octl.learn.explorer import episode_for
 from octl.learn.history import Checkpoint, History
 from octl.learn.log import Log
 from octl.learn.tabular.loops import Chain, Walker, replay, walk
@@ -31,8 +32,7 @@ class Feed:
         if horizon and episode_steps not in (None, horizon):
             raise ModelError(f"An episode lasts the horizon, {horizon}. Leave out `episode_steps`.")
         lifetime = 1 / (1 - discount) if discount < 1 else math.inf
-        usual = max(round(3 * lifetime), 100) if discount < 1 else 1000 + 10 * self.states
-        self.episode_steps = horizon or episode_steps or usual
+        self.episode_steps = horizon or episode_steps or episode_for(discount, self.states)
         self.span = float(min(lifetime, self.episode_steps))
         self.stride = self.states if horizon else 0
         self.samples = self.violations = 0
@@ -189,7 +189,7 @@ class CellFeed(Feed):
 
 
 class LogFeed(Feed):
-    """Replays a log, shuffled anew for each pass. Only the actions logged in a state are allowed."""
+    """Replays a log, shuffled for each pass. Only the actions logged in a state are allowed."""
 
     def __init__(self, log: Log, rng: np.random.Generator, discount: float) -> None:
         columns = np.column_stack([log.states, log.actions, log.next_states, log.terminated])

@@ -66,15 +66,12 @@ class Tabular(Explorer):
 
     _: KW_ONLY
     epsilon: Any = (1.0, 0.05)
-    episode_steps: int | None = None
     unsafe: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         ends = schedule(self.epsilon)
         self._set(epsilon=ends if np.iterable(self.epsilon) else ends[0])
-        if self.episode_steps is not None:
-            self._set(episode_steps=whole("episode_steps", self.episode_steps))
 
     def check(self, statement: Any) -> None:
         name = type(self).__name__
@@ -162,14 +159,10 @@ class Tabular(Explorer):
     def _open(self, statement: Any, rng: np.random.Generator) -> tuple["Feed", Any]:
         from octl.learn.tabular.feeds import CellFeed, LogFeed, MDPFeed
 
-        finite = isinstance(statement, MDP | Log) or self.grid is None
-        unused = ["grid", "actions", "dt", "angles"] if finite else ["unsafe"]
-        unused += ["safety", "unsafe", "episode_steps"] * isinstance(statement, Log)
-        for name in unused:
-            if (given := getattr(self, name)) is not None and np.size(given):
-                kind = "numbered states" if finite else "a grid"
-                raise ModelError(f"`{name}` has no meaning here, over {kind}. Leave it out.")
+        if isinstance(statement, MDP | Log) or self.grid is None:
+            self.refuse("numbered states", "grid", "actions", "dt", "angles")
         if isinstance(statement, Log):
+            self.refuse("a log", "safety", "unsafe", "episode_steps")
             return LogFeed(statement, rng, self.discount_given(None)), Numbers()
         if isinstance(statement, MDP):
             self.discount_given(statement.discount)
@@ -181,6 +174,7 @@ class Tabular(Explorer):
             cells = DiscreteCells(statement, rng)
             masks = self._masks(cells.shape)
         else:
+            self.refuse("a grid", "unsafe")
             source = self.source(statement, rng)
             cells = GridCells(source, self.grid, self.choices(source))
             masks = np.ones((), bool), np.zeros(self.grid.size, bool)

@@ -1,0 +1,1 @@
+"""Learners that approximate a value function or a policy."""

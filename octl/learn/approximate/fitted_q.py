@@ -1,0 +1,138 @@
+"""Fitted Q iteration."""
+
+import math
+from dataclasses import KW_ONLY
+from functools import reduce
+from typing import Any, ClassVar
+
+import numpy as np
+
+from octl.core.checks import whole
+from octl.core.features import Feature
+from octl.learn.approximate.arena import Arena, logged_states
+from octl.learn.approximate.features import Kernel, Radial
+from octl.learn.approximate.fits import Fit, fit_for
+from octl.learn.approximate.temporal import STATIONARY
+from octl.learn.approximate.watch import LearnedFunction, Watch
+from octl.learn.explorer import Explorer, schedule
+from octl.learn.history import checkpoint_times
+from octl.learn.log import Log
+
+
+class FittedQ(Explorer):
+    """Regress Q(x, a) on r + γ max Q(x′, ·) over all transitions so far, again and again.
+
+    `approximator` is any kind of features (by default `Radial()`, or past four states `Kernel()`),
+    `Neural()`, or an object with
+    `fit` and `predict`, which is copied for each action and is given states scaled to ±1, with
+    angles as a cosine and a sine. Data are gathered ε-greedily, in `rounds` that grow in length.
+    A `Log` is used whole, and each of its actions counts as the nearest of `actions`.
+    Between rounds, seldom visited places earn a bonus, and a random action is held for a while.
+    The last round takes up to `iterations` fits, by default 2/(1 − γ); the others, a quarter.
+    Raises SolveError, whose `last` holds the history, if the estimates diverge.
+    """
+
+    supports: ClassVar[frozenset[Feature]] = STATIONARY | {Feature.LOG}
+
+    approximator: Any = None
+    _: KW_ONLY
+    steps: int = 30_000
+    rounds: int = 8
+    iterations: int | None = None
+    epsilon: Any = (0.5, 0.1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        schedule(self.epsilon)
+        self._set(rounds=whole("rounds", self.rounds))
+        if self.iterations is not None:
+            self._set(iterations=whole("iterations", self.iterations))
+
+    def run(self, statement: Any) -> LearnedFunction:
+        arena = Arena(statement, self, np.random.default_rng(self.rng))
+        watch, fit, log, batches = Watch(self, arena.span), None, arena.log, []
+        usual = None if arena.count else Radial() if len(arena.box.lo) <= 4 else Kernel()
+        approximator = usual if self.approximator is None else self.approximator
+        iterations = self.iterations or math.ceil(2 * arena.span)
+        stops = [len(log)] if log else checkpoint_times(self.steps, self.rounds)
+        for stop in arena.stages(stops):
+            batches.append(self._logged(arena, log) if log else self._gather(arena, fit, stop))
+            x, taken, rewards, after, ended = map(np.concatenate, zip(*batches, strict=True))
+            q = np.zeros((len(x), 1)) if fit is None else fit(after)
+            outputs, last = len(arena.choices), stop == stops[-1]
+            if fit is None or isinstance(approximator, Kernel):
+                where = arena.source.states, arena.box, x, arena.count
+                fit = fit_for(approximator, *where, outputs, arena.rng)
+            fit.study(fit.design(x), [np.flatnonzero(taken == k) for k in range(outputs)])
+            watch.see(np.abs(rewards).max(), 0)
+            if not (last or arena.count):
+                rewards = rewards + 0.5 * _novelty(arena.box(after), rewards)
+            count = iterations if last else math.ceil(iterations / 4)
+            size = _iterate(arena, fit, q, rewards, after, ended, count)
+            watch.see(np.abs(rewards).max(), size)
+            if watch.mark(stop, arena.greedy(fit)):
+                break
+        return watch.answer(arena.source.history(), stop)
+
+    def _gather(self, arena: Arena, fit: Fit | None, stop: int) -> tuple[np.ndarray, ...]:
+        (first, last), taken, held = schedule(self.epsilon), [], 0
+        epsilon, nothing = first + (last - first) * stop / self.steps, np.zeros(len(arena.choices))
+        scores = (lambda x: nothing) if fit is None else fit.at
+
+        def act(x: np.ndarray) -> np.ndarray:
+            nonlocal held
+            if held and arena.source.t:
+                held -= 1
+                taken.append(taken[-1])
+            else:
+                wild = arena.rng.random() < epsilon / (1 if arena.count else 3)
+                held = min(arena.rng.zipf(2), 100) - 1 if wild and not arena.count else 0
+                taken.append(arena.choose(scores(x), x, wild))
+            return arena.choices[taken[-1]]
+
+        steps = [(s.x, taken[-1], s.reward, s.next, s.terminated) for s in arena.play(act, stop)]
+        return tuple(map(np.array, zip(*steps, strict=True)))
+
+    def _logged(self, arena: Arena, log: Log) -> tuple[np.ndarray, ...]:
+        from scipy.spatial.distance import cdist
+
+        x, after = map(arena.source.interface.state, logged_states(log))
+        actions = log.actions.reshape(len(log), -1)
+        if self.actions is None and len(distinct := np.unique(actions, axis=0)) <= 100:
+            arena.choices = distinct
+        scale = np.where(np.ptp(actions, axis=0) > 0, np.ptp(actions, axis=0), 1)
+        taken = cdist(actions / scale, arena.choices / scale).argmin(axis=1)
+        return x, taken, log.rewards, after, log.terminated
+
+
+def _iterate(
+    arena: Arena,
+    fit: Fit,
+    q: np.ndarray,
+    rewards: np.ndarray,
+    after: np.ndarray,
+    ended: np.ndarray,
+    count: int,
+) -> float:
+    """Fit up to `count` times, from the estimates `q` at `after`. Returns the largest target."""
+    ahead, barred = fit.design(after), np.where(arena.allowed(after), 0, -np.inf)
+    discounts, targets = arena.discount * ~ended, np.full(len(rewards), np.inf)
+    for _ in range(count):
+        before, targets = targets, rewards + discounts * reduce(np.maximum, (q + barred).T)
+        if not np.abs(targets).max() < 1e100:
+            break
+        fit.fit(targets)
+        q = fit.predict(ahead)
+        if not arena.count:
+            # The maximum seeks out any overshoot, and would feed on it.
+            np.clip(q, targets.min(), targets.max(), out=q)
+        if np.abs(targets - before).max() <= 1e-5 * np.ptp(targets):
+            break
+    return np.abs(targets).max()
+
+
+def _novelty(scaled: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """A usual reward over √(the samples in the same cell), with eight cells an axis."""
+    cells = np.floor(4 * scaled) @ np.random.default_rng(0).random(scaled.shape[1])
+    _, which, counts = np.unique(cells.round(9), return_inverse=True, return_counts=True)
+    return (np.median(np.abs(rewards)) or np.abs(rewards).mean() or 1) / np.sqrt(counts[which])

@@ -1,0 +1,127 @@
+"""How many samples a learner needs."""
+
+from concurrent.futures import Executor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.checks import positive, whole
+from octl.core.errors import ModelError, SolveError
+from octl.core.features import Feature
+from octl.core.frozen import Frozen
+from octl.core.method import Method, features_of, solve
+from octl.core.progress import progress
+from octl.mdp import MDP, default_planner, evaluate
+from octl.native.executors import outcomes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class SampleComplexity(Frozen):
+    """`losses`, (seeds, checkpoints), is the optimum less the true worth of the policy that each
+    seed held after `samples`, of the same shape. A seed that diverged loses infinity from then on.
+    """
+
+    samples: np.ndarray
+    losses: np.ndarray
+    epsilon: float
+
+    @property
+    def needed(self) -> np.ndarray:
+        """For each seed, the first checkpoint from which it stays within ε, or infinity."""
+        stays = np.logical_and.accumulate((self.losses <= self.epsilon)[:, ::-1], axis=1)[:, ::-1]
+        return np.where(stays, self.samples, np.inf).min(axis=1)
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.needed))
+
+    def interval(self, confidence: float = 0.95) -> tuple[float, float]:
+        """Order statistics between which the true `median` lies, whatever the distribution."""
+        from scipy.stats import binom
+
+        if not 0 < confidence < 1:
+            raise ModelError(f"`confidence` must lie between 0 and 1, but is {confidence!r}.")
+        ranked = np.r_[0, np.sort(self.needed), np.inf]
+        k = int(binom.ppf((1 - confidence) / 2, len(self.needed), 0.5))
+        return float(ranked[k]), float(ranked[-1 - k])
+
+    def __repr__(self) -> str:
+        lo, hi = self.interval()
+        return (
+            f"SampleComplexity(within {self.epsilon:.3g} after {self.median:,.0f} samples, 95% in "
+            f"[{lo:,.0f}, {hi:,.0f}]; {np.isfinite(self.needed).sum()} of {len(self.needed)} seeds arrived)"
+        )
+
+    def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
+        """The median loss and its quartiles against samples, beside ε."""
+        from octl.plot.learning import losses
+
+        quartiles = np.quantile(self.losses, [0.25, 0.5, 0.75], axis=0, method="nearest")
+        return losses(np.median(self.samples, axis=0), quartiles, self.epsilon, ax, label)
+
+
+def samples_needed(
+    statement: Any,
+    learner: Method,
+    epsilon: float,
+    *,
+    seeds: int = 20,
+    loss: Any = None,
+    rng: Any = None,
+    executor: Executor | None = None,
+) -> SampleComplexity:
+    """Run `learner` from several seeds, and find when its policy comes within `epsilon` for good.
+
+    On an `MDP`, the loss is exact: V* less the policy's value, over the initial distribution.
+    For anything else, give `loss(policy)`. Checkpoints lie up to a factor of 2 apart, and that is
+    the resolution. The learner may be inside a `Bridge`. Raises ModelError for a wrong argument.
+    """
+    epsilon, inner = positive("epsilon", epsilon), getattr(learner, "method", learner)
+    if not isinstance(inner, Method) or not hasattr(inner, "rng"):
+        raise ModelError(f"`learner` must be one such as octl.learn.QLearning(), not {learner!r}.")
+    if loss is None and Feature.MDP not in features_of(statement):
+        raise ModelError(
+            "Only for an MDP is the optimum known exactly. Pass `loss`, a function from a policy to "
+            "its distance from the optimum, or use octl.compare."
+        )
+    best = solve(statement, default_planner(statement)).initial_value if loss is None else 0
+    numbers = np.random.default_rng(rng).integers(2**31, size=whole("seeds", seeds)).tolist()
+    learners = [inner.replace(rng=number) for number in numbers]
+    learners = learners if inner is learner else [learner.replace(method=m) for m in learners]
+    curves = {}
+    runs = outcomes(partial(_curve, statement, loss, best), learners, executor)
+    for outcome in progress("Seeds", runs, len(learners)):
+        if outcome.error:
+            raise outcome.error
+        curves[outcome.task] = outcome.result
+    length = max(len(curve) for curve in curves.values())
+    padded = [
+        np.pad(curves[i], [(0, length - len(curves[i])), (0, 0)], "edge") for i in sorted(curves)
+    ]
+    return SampleComplexity(*np.moveaxis(padded, -1, 0), epsilon)
+
+
+def _curve(statement: Any, loss: Any, best: float, learner: Method) -> np.ndarray:
+    """Rows of (samples, loss)."""
+    try:
+        history = solve(statement, learner).history
+    except SolveError as error:
+        if getattr(history := getattr(error.last, "history", None), "diverged", None) is None:
+            raise
+    judge = loss or (lambda policy: best - _worth(statement, policy))
+    end = history.diverged or np.inf
+    return np.array(
+        [(p.samples, judge(p.policy) if p.samples < end else np.inf) for p in history.checkpoints]
+    )
+
+
+def _worth(mdp: MDP, policy: Any) -> float:
+    possible = mdp.initial > 0
+    states = np.arange(mdp.n_states)
+    if mdp.horizon is None:
+        return mdp.initial[possible] @ evaluate(mdp, policy(states))[possible]
+    tables = [policy(states, t) for t in range(mdp.horizon)]
+    return mdp.initial[possible] @ evaluate(mdp, lambda x, t: tables[t][x])[possible]

@@ -1,0 +1,198 @@
+"""How good an estimate really is, measured on the model that the learner never saw."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.checks import numbers, positive, whole
+from octl.core.errors import ModelError, UnsupportedError
+from octl.core.frozen import Frozen
+from octl.core.method import Solution, solve
+from octl.learn.approximate.features import feature_matrix
+from octl.learn.approximate.temporal import starting_weights
+from octl.learn.tabular.method import state_mask
+from octl.mdp import MDP, Plan, backup, default_planner, evaluate, greedy, q_values
+from octl.mdp.policies import read_policy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Errors(Frozen):
+    """`residuals` is the estimate less its Bellman backup, and `gaps` the estimate less the truth.
+
+    `losses` is V* less the true value of acting on the estimate, for each state.
+    """
+
+    residuals: np.ndarray
+    gaps: np.ndarray
+    losses: np.ndarray
+    discount: float
+
+    @property
+    def bellman_error(self) -> float:
+        return float(np.abs(self.residuals).max())
+
+    @property
+    def value_error(self) -> float:
+        return float(np.abs(self.gaps).max())
+
+    @property
+    def policy_loss(self) -> float:
+        return float(self.losses.max())
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """All that the Bellman error ε proves of the value error: ε/(1 + γ) to ε/(1 − γ)."""
+        most = self.bellman_error / (1 - self.discount) if self.discount < 1 else np.inf
+        return self.bellman_error / (1 + self.discount), most
+
+    def __repr__(self) -> str:
+        return (
+            f"Errors(bellman_error={self.bellman_error:.4g}, value_error={self.value_error:.4g}, "
+            f"policy_loss={self.policy_loss:.4g})"
+        )
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The size of each error, state by state."""
+        from octl.plot.learning import by_state
+
+        curves = {
+            "Bellman error": self.residuals,
+            "value error": self.gaps,
+            "policy loss": self.losses,
+        }
+        return by_state(
+            {k: np.abs(v).reshape(len(v), -1).max(axis=1) for k, v in curves.items()}, ax
+        )
+
+
+def errors(mdp: MDP, estimate: Any, policy: Any = None) -> Errors:
+    """The Bellman error, true value error and policy loss of values (S,), Q (S, A) or a solution.
+
+    The truth is the optimum, or given a `policy`, that policy's value. Forbidden actions, and the
+    values of terminal states, do not count. Raises ModelError if the MDP has a horizon.
+    """
+    best = _optimum(mdp, endless=True)
+    given = getattr(estimate, "values", None) if isinstance(estimate, Solution) else estimate
+    given = numbers("`estimate`", given)
+    if given.shape not in ((mdp.n_states,), mdp.allowed.shape):
+        raise ModelError(f"`estimate` must be (S,) or (S, A) = {mdp.allowed.shape}: {given.shape}.")
+    truth = best.values if policy is None else evaluate(mdp, policy)
+    if given.ndim == 1:
+        counted, backed, acting = ~mdp.terminal, backup(mdp, given, policy), greedy(mdp, given)
+    else:
+        counted, q = mdp.allowed & ~mdp.terminal[:, None], np.where(mdp.allowed, given, -np.inf)
+        values = q.max(axis=1) if policy is None else read_policy(mdp, policy)[0](0) @ q.ravel()
+        acting = np.where(q.max(axis=1) > -np.inf, q.argmax(axis=1), mdp.allowed.argmax(axis=1))
+        backed, truth = q_values(mdp, values), q_values(mdp, truth)
+    losses = _gap(
+        best.values, evaluate(mdp, estimate if isinstance(estimate, Solution) else acting)
+    )
+    residuals, gaps = (np.where(counted, _gap(given, other), 0) for other in (backed, truth))
+    return Errors(residuals, gaps, np.maximum(losses, 0), mdp.discount)
+
+
+def regret(mdp: MDP, solution: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A tabular learner's samples and regret at each checkpoint: Σ V*(s) − Q*(s, a) over its steps.
+
+    With a horizon, its expectation is that of Σ (V* − return) over the episodes, and it has far
+    less noise. For a table of over 100,000 entries, only the end is given.
+    """
+    if (final := getattr(solution, "visits", None)) is None or final.shape[
+        -2:
+    ] != mdp.allowed.shape:
+        raise ModelError(
+            f"Regret needs a tabular learner's solution of this MDP, not {solution!r}."
+        )
+    best = _optimum(mdp)
+    stages = [best.values] * 2 if best.stage_values is None else best.stage_values
+    gaps = np.array(
+        [_gap(stages[t][:, None], q_values(mdp.stage(t), v)) for t, v in enumerate(stages[1:])]
+    )
+    visits = {p.samples: p.visits for p in solution.history.checkpoints if p.visits is not None}
+    visits = visits or {solution.samples: final}
+    totals = [(np.where(counts > 0, gaps, 0) * counts).sum() for counts in visits.values()]
+    return np.array(list(visits)), np.array(totals)
+
+
+def safe_actions(mdp: MDP, unsafe: Any) -> np.ndarray:
+    """The mask (S, A) of actions after which the states `unsafe` can surely be avoided for ever.
+
+    It is a safety filter for a finite MDP: pass it to a tabular learner as `safety`.
+    """
+    lost, before = state_mask(unsafe, mdp.n_states), None
+    while before is None or (lost != before).any():
+        risky = (mdp.transitions @ lost.astype(float)).reshape(mdp.allowed.shape) > 0
+        safe = mdp.allowed & ~risky
+        before, lost = lost, lost | ~(safe.any(axis=1) | mdp.terminal)
+    return safe
+
+
+class ExpectedTD(Frozen):
+    """The mean motion of linear TD(0): w ← w + α (`matrix` w + `offset`)."""
+
+    matrix: np.ndarray
+    offset: np.ndarray
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """Those of `matrix`, with the largest real part first."""
+        return np.real_if_close(np.sort_complex(np.linalg.eigvals(self.matrix))[::-1], 1e6)
+
+    @property
+    def stable(self) -> bool:
+        """Whether no weights grow exponentially, given a small enough α."""
+        return bool(self.eigenvalues[0].real <= 1e-10 * np.abs(self.matrix).max())
+
+    @property
+    def fixed_point(self) -> np.ndarray:
+        """The shortest weights at rest. Unless `stable`, TD does not reach them."""
+        return np.linalg.lstsq(self.matrix, -self.offset)[0]
+
+    def iterate(self, initial: Any, step_size: float, sweeps: int) -> np.ndarray:
+        """The weights at the start and after each sweep, (sweeps + 1, features)."""
+        path = np.empty((whole("sweeps", sweeps) + 1, len(self.offset)))
+        path[:1].T[:] = starting_weights(initial, (len(self.offset), 1))
+        step_size = positive("step_size", step_size)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for k in range(len(path) - 1):
+                path[k + 1] = path[k] + step_size * (self.matrix @ path[k] + self.offset)
+        return path
+
+
+def expected_td(mdp: MDP, features: Any, policy: Any, distribution: Any = None) -> ExpectedTD:
+    """Φᵀ D (R + γ P Φ w − Φ w) under `policy`, with states updated as often as `distribution` says.
+
+    `features` is Φ, (S, features). D is uniform by default, and is scaled to sum to 1. TD is
+    stable if it is the policy's own distribution, and otherwise need not be.
+    """
+    _require_mdp(mdp, endless=True)
+    phi = feature_matrix(features, mdp.n_states)
+    weights = numbers("`distribution`", np.ones(len(phi)) if distribution is None else distribution)
+    if weights.shape != (len(phi),) or weights.min() < 0 or not weights[~mdp.terminal].any():
+        raise ModelError(f"`distribution` must give a weight to each of the {len(phi)} states.")
+    weights = weights * ~mdp.terminal
+    weighted, rewards = phi.T * weights / weights.sum(), backup(mdp, 0, policy)
+    ahead = np.column_stack([backup(mdp, column, policy) - rewards for column in phi.T])
+    return ExpectedTD(weighted @ (ahead - phi), weighted @ rewards)
+
+
+def _require_mdp(mdp: MDP, endless: bool) -> None:
+    if not isinstance(mdp, MDP):
+        raise UnsupportedError(
+            f"The truth is known exactly only for an MDP, not for {mdp!r}. Use octl.to_mdp or "
+            "MDP.from_gymnasium, or measure against a Problem with octl.compare."
+        )
+    if endless and mdp.horizon is not None:
+        raise UnsupportedError("This needs one value for each state, so an MDP with no horizon.")
+
+
+def _optimum(mdp: MDP, endless: bool = False) -> Plan:
+    _require_mdp(mdp, endless)
+    return solve(mdp, default_planner(mdp))
+
+
+def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a − b, and 0 where both are the same infinity."""
+    return np.subtract(a, b, out=np.zeros(np.broadcast(a, b).shape), where=a != b)
