@@ -30,7 +30,7 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
 def _trial(solver: Solver, setting: Setting) -> np.ndarray:
     grid = solver.rules.grid
     coarse = grid.resized(np.minimum(grid.shape, _NODES.get(grid.ndim, 7)))
-    return solver.values(coarse, setting, rough=True)[0].values
+    return solver.values(coarse, setting._replace(mixed=False))[0].values
 
 
 def _charged(solver: Solver, setting: Setting) -> Setting:

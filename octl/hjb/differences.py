@@ -1,7 +1,7 @@
 """One-sided differences of order 1, 3 and 5, as CasADi expressions.
 
-The weighted schemes are those of Jiang and Peng (2000) for Hamilton–Jacobi equations. Their
-weights depend only on ratios of the values, so no result depends on the units of x or of V.
+The weights of the WENO schemes depend only on ratios of the values, so no result depends on the
+units of x or of V.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ def half_width(order: int) -> int:
     return (order + 1) // 2
 
 
-def one_sided(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
+def one_sided(values: Sequence[ca.SX], *, sharp: bool = False) -> tuple[ca.SX, ca.SX]:
     """h·V′ at the middle of 3, 5 or 7 evenly spaced values, from the left and from the right.
 
     The orders are 1, 3 and 5 where V is smooth. Beside a kink or a jump, the weights fall on the
-    nodes that do not straddle it.
+    nodes that do not straddle it. `sharp` gives the fifth order WENO-Z weights, which blur less.
     """
     slopes = [b - a for a, b in pairwise(values)]
     if len(slopes) == 2:
@@ -35,15 +35,17 @@ def one_sided(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
     # Scaled to about one, so that their fourth powers neither overflow nor underflow.
     unit = 1 / (ca.mmax(ca.fabs(ca.vcat(slopes))) + _TINY)
     scaled = [bend * unit for bend in bends]
-    return (_third if len(slopes) == 4 else _fifth)(slopes, bends, scaled)
+    return (
+        _third(slopes, scaled, unit) if len(slopes) == 4 else _fifth(slopes, bends, scaled, sharp)
+    )
 
 
 def guarded(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
-    """`one_sided`, held to the signs of the nearest differences except at a smooth extremum.
+    """Sharp `one_sided`, held to the signs of the nearest differences but at a smooth extremum.
 
     Between two jumps no stencil is smooth, and a wrong sign would dig a pit that never fills.
     """
-    sides, k = one_sided(values), len(values) // 2
+    sides, k = one_sided(values, sharp=True), len(values) // 2
     if k == 1:
         return sides
     slopes = [b - a for a, b in pairwise(values[k - 2 : k + 3])]
@@ -57,10 +59,12 @@ def guarded(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
     return left, right
 
 
-def _third(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tuple[ca.SX, ca.SX]:
+def _third(slopes: list[ca.SX], scaled: list[ca.SX], unit: ca.SX) -> tuple[ca.SX, ca.SX]:
     # Two stencils can be told apart only by curvature, which vanishes at every inflection. A
-    # floor that is a fixed share of the slope keeps third order there.
-    left, middle, right = ((1e-3 + s**2) ** 2 for s in scaled)
+    # floor that is a share of the gentlest slope keeps third order there.
+    floor = _SMOOTH + (ca.mmin(ca.fabs(ca.vcat(slopes))) * unit) ** 2 / 10
+    left, middle, right = ((floor + s**2) ** 2 for s in scaled)
+    bends = [b - a for a, b in pairwise(slopes)]
     central = (slopes[1] + slopes[2]) / 2
     return (
         central - middle / (2 * middle + 4 * left) * (bends[1] - bends[0]),
@@ -68,14 +72,22 @@ def _third(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tupl
     )
 
 
-def _fifth(slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX]) -> tuple[ca.SX, ca.SX]:
+def _fifth(
+    slopes: list[ca.SX], bends: list[ca.SX], scaled: list[ca.SX], sharp: bool
+) -> tuple[ca.SX, ca.SX]:
     def roughness(k: int, tilt: ca.SX) -> ca.SX:
-        return (4 * _SMOOTH + 13 / 3 * (scaled[k] - scaled[k + 1]) ** 2 + tilt**2) ** 2
+        rough = 13 / 3 * (scaled[k] - scaled[k + 1]) ** 2 + tilt**2
+        return rough + 4 * _SMOOTH / 100 if sharp else (rough + 4 * _SMOOTH) ** 2
 
     def correction(far: ca.SX, middle: ca.SX, near: ca.SX, outer: ca.SX) -> ca.SX:
-        first, last = middle * near, 3 * (far * middle)
-        share = 1 / (first + 6 * (far * near) + last)
-        return (first * outer * (1 / 3) + last * fourth[1] * (1 / 6)) * share
+        first, second, last = middle * near, far * near, far * middle
+        if sharp:
+            contrast = ca.fabs(far - near)
+            first, second, last = (
+                others * (own + contrast)
+                for others, own in ((first, far), (second, middle), (last, near))
+            )
+        return (first * outer * (1 / 3) + last * fourth[1] / 2) / (first + 6 * second + 3 * last)
 
     s = scaled
     third = [b - a for a, b in pairwise(bends)]

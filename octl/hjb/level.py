@@ -27,7 +27,8 @@ _SAMPLES = 1500
 class Setting(NamedTuple):
     """How an equation is solved. `controls` gives the range of the controls.
 
-    A path that leaves the grid pays `charge`, unless the edge `reflects`.
+    A path that leaves the grid pays `charge`, unless the edge `reflects`. If `mixed`, a stationary
+    march starts in single precision, and goes on to `dtype` only if that would add accuracy.
     """
 
     controls: ControlSet
@@ -35,6 +36,7 @@ class Setting(NamedTuple):
     reflects: bool
     cfl: float
     dtype: DTypeLike
+    mixed: bool
 
 
 class Patch(NamedTuple):
@@ -71,6 +73,9 @@ class Level:
         # If arrival is optional, leaving the grid is a lesser evil than breaking a constraint.
         self.wall = 1 if equation.doom else setting.charge * (1 if rules.compulsory else 2)
         self.least = 0 if equation.doom or equation.nonnegative else -np.inf
+        # A steady state needs only stability, which three stages keep up to a step of 1.43.
+        steady = rules.probe.horizon == np.inf and equation.order > 1 and not rules.reflects
+        self.cfl = setting.cfl * (1.35 if steady else 1)
         pins = rules.exact_target or equation.edge
         self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
         for patch in patches:
@@ -102,11 +107,11 @@ class Level:
 
     @cached_property
     def constants(self) -> Constants:
-        rules, controls, cfl = self.rules, self.setting.controls, self.setting.cfl
+        rules, controls = self.rules, self.setting.controls
         # A thin target that holds nodes needs only an allowance for rounding.
         thickening = rules.thickening * (1 if self.misses_target else 1e-3)
         ranges = controls.lo, controls.hi, self.rate, self.least, self.wall, self.trusted
-        return Constants(rules.model.p, *ranges, cfl, thickening)
+        return Constants(rules.model.p, *ranges, self.cfl, thickening)
 
     @cached_property
     def misses_target(self) -> bool:
@@ -125,15 +130,14 @@ class Level:
         count = math.ceil(_SAMPLES ** (1 / self.grid.ndim))
         return self.grid.resized(np.minimum(self.grid.shape, count))
 
-    def motion(self, x: np.ndarray | None = None, t: float = 0, share: float = 1) -> Motion:
-        """At the states `x`, (count, states), by default the `lattice`.
-
-        An unbounded control ranges over this `share` of its range.
-        """
+    def motion(
+        self, x: np.ndarray | None = None, t: float = 0, controls: ControlSet | None = None
+    ) -> Motion:
+        """At the states `x`, (count, states), by default the `lattice`."""
         grid, model = self.grid, self.rules.model
         if x is None:
             x = self.lattice.nodes.reshape(-1, grid.ndim)
-        u, d = trials(narrowed(self.setting.controls, share), model)
+        u, d = trials(controls or self.setting.controls, model)
         at = [t], x, u[:, None], d[:, None], 1 / grid.spacing, model.p
         pace, drift, variance, _ = (
             np.nan_to_num(a, posinf=0, neginf=0) for a in self.equation.motion(*at)

@@ -8,7 +8,7 @@ import numpy as np
 from octl.core.progress import progress
 from octl.hjb.anchor import Anchor
 from octl.hjb.anderson import Anderson, dot
-from octl.hjb.level import Level
+from octl.hjb.level import Level, narrowed
 from octl.hjb.resample import resample
 
 # Changes are relative to the values. The march ends when what is still to come is this small in
@@ -18,8 +18,9 @@ _MEAN, _SHARE = 1e-4, 1e-3
 _FLUTTER = 2e-3
 # Where nothing moves, a step may be this many times longer than is typical.
 _LONGEST = 8
-# A march may take this many steps for each node along the longest axis.
-_CROSSINGS = 40
+# A march may take this many steps for each node along the longest axis, or several times as
+# many if it is getting somewhere.
+_CROSSINGS, _PATIENCE = 40, 25
 # The bytes in each of the two histories that accelerate a march with noise.
 _HISTORY = 5e7
 
@@ -29,6 +30,8 @@ class March:
 
     def __init__(self, level: Level) -> None:
         self.level, self.steps, self.change = level, 0, np.inf
+        self.travelled = 0.0
+        self._rates: list[tuple[float, float]] = []
         self._changes: list[tuple[float, float]] = []
         equation, rules = level.equation, level.rules
         # With no discount and no end, the equation fixes the values only up to a constant. If no
@@ -36,13 +39,12 @@ class March:
         floating = not (level.rate or rules.exact_target or equation.edge or equation.doom)
         self.anchor = Anchor(level) if floating and equation.nonnegative else None
         timed = floating and not self.anchor
-        # The update shortens a step that is too long for the control it finds.
-        pace = (
-            level.motion(share=1 if timed else 1 / 30 if rules.reflects else 1 / 4).pace
-            + level.rate
-        )
+        # Steps suit a typical control: the update shortens those too long for the one it finds.
+        controls = min(level.setting.controls, rules.controls, key=lambda c: (c.hi - c.lo).sum())
+        typical = narrowed(controls, 1 / 4 if rules.exact_target and not rules.reflects else 1 / 20)
+        pace = level.motion(controls=None if timed else typical).pace + level.rate
         pace = np.maximum(pace, (pace.max() if timed else pace.mean() / _LONGEST) or 1)
-        steps = (level.setting.cfl / pace).reshape(level.lattice.shape).astype(np.float32)
+        steps = (level.cfl / pace).reshape(level.lattice.shape).astype(np.float32)
         level.tempo[...] = resample(steps, level.lattice, level.grid, smooth=False)
         self._block = max(10, max(level.grid.shape) // 4)
         self._sample = slice(None, None, level.grid.size // 5000 | 1)
@@ -58,7 +60,7 @@ class March:
         with progress("HJB") as bar:
             for at_rest in self._diffuse(precise) if noisy else self._advect(precise):
                 bar.update(self._block)
-                if at_rest or self.steps >= allowed:
+                if at_rest or self.steps >= allowed * (_PATIENCE if self._advancing() else 1):
                     break
         return at_rest
 
@@ -67,9 +69,9 @@ class March:
         level, earlier = self.level, None
         while True:
             moved = self._advance()
-            relative, travelled = self._measure(moved)
+            relative = self._measure(moved)
             ratio, cosine = _compare(relative, earlier)
-            yield self._at_rest(travelled, None if earlier is None else cosine, precise)
+            yield self._at_rest(None if earlier is None else cosine, precise)
             earlier = relative
             if cosine > 0.995 and ratio > 0.3 and not level.equation.doom:
                 moved *= ratio / max(1 - ratio, 0.02)
@@ -93,8 +95,8 @@ class March:
                 yield True
             correction = anderson.correction(level.values, moved)
             if correction is not None:
-                travelled = self._measure(moved + correction)[1]
-                wanted = max(min(_SHARE * travelled, _MEAN) / 10, 30 * rounding)
+                self._measure(moved + correction)
+                wanted = max(min(_SHARE * self.travelled, _MEAN) / 10, 30 * rounding)
                 quiet = (quiet + 1) * (self.change < (wanted if precise else _MEAN / 10))
             yield quiet == 3
             if correction is not None:
@@ -114,25 +116,31 @@ class March:
             self.anchor.drop(self._block)
         return np.subtract(self.level.values, before, out=before)
 
-    def _measure(self, moved: np.ndarray) -> tuple[np.ndarray, float]:
-        """Record the change. Returns it node by node, and the median distance travelled."""
+    def _measure(self, moved: np.ndarray) -> np.ndarray:
+        """Record the change and the median distance travelled. Returns the change at each node."""
         level, values = self.level, self.level.values
         now, recent = values.flat[self._sample], moved.flat[self._sample]
         counted = (now < level.setting.charge / 2) & (recent != 0)
-        scale, median, travelled = level.wall, 0.0, 0.0
+        scale, median = level.wall, 0.0
         if counted.any() and not level.equation.doom:
             scale = np.abs(now[counted]).mean() or scale
-            median, travelled = (
+            median, self.travelled = (
                 np.median(np.abs([recent, now - self._first])[:, counted], axis=1) / scale
             )
         relative = np.abs(values, dtype=np.float32)
         relative += scale
         np.divide(moved, relative, out=relative)
         self.change = float(np.abs(relative).mean())
+        self._rates.append((float(relative.mean()) / self._block, self.change / self._block))
         self._changes.append((self.change, median))
-        return relative, travelled
+        return relative
 
-    def _at_rest(self, travelled: float, cosine: float | None, precise: bool) -> bool:
+    def _advancing(self) -> bool:
+        """Whether the later half of the march moved one way, or came much nearer to rest."""
+        signed, sizes = np.transpose(self._rates[len(self._rates) // 2 :])
+        return abs(signed.sum()) > sizes.sum() / 3 or sizes[-4:].max() < sizes[:4].min() / 2
+
+    def _at_rest(self, cosine: float | None, precise: bool) -> bool:
         rounding = 30 * np.finfo(self.level.values.dtype).eps
         if self.change <= rounding:
             return True
@@ -148,7 +156,7 @@ class March:
             return True
         slack = 1 if precise else 10
         mean = left[0] <= _MEAN * slack or (stalled[0] and sizes[-4:, 0].max() < _FLUTTER * slack)
-        wanted = max(min(_SHARE * travelled, _MEAN), rounding)
+        wanted = max(min(_SHARE * self.travelled, _MEAN), rounding)
         return bool(mean and (not precise or left[1] <= wanted or stalled[1]))
 
 

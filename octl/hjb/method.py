@@ -39,7 +39,7 @@ class HJB(Method):
     | `order` | 1, 3 or 5: of the one-sided differences, which are WENO above 1 |
     | `tol` | refine the grid until the solution's `interior_error` is at most this |
     | `edge` | a function of `t, x, p`: known values where a path can leave the grid |
-    | `precision` | "single" or "double"; by default double for a `Problem` |
+    | `precision` | "single" or "double"; by default double wherever that adds accuracy |
     | `cfl` | each step's share, at most 1, of the longest that is stable |
     | `memory` | about how many bytes to spend on the time slices of a finite horizon |
 
@@ -110,8 +110,12 @@ class HJB(Method):
         """A solver for `problem`, and the first guess at its setting."""
         rules, signature = GridRules(problem, self.grid), problem.model.signature("t x p")
         edge = None if self.edge is None else trace(self.edge, "edge", signature, scalar)
+        # Small grids would lose more by compiling twice, and noise needs second differences.
+        mixed = self.precision is None and self.grid.size >= 20_000 and not rules.reflects
         # Doubled, so that whatever is worth over half the charge is known to have paid it.
-        setting = Setting(rules.controls, 2 * rules.charge, rules.reflects, self.cfl, self._dtype)
+        setting = Setting(
+            rules.controls, 2 * rules.charge, rules.reflects, self.cfl, self._dtype, mixed
+        )
         return Solver(Equation(rules, order, edge), self.memory), setting
 
     @property

@@ -142,7 +142,7 @@ def _in_box(best: _Best, views: Sequence[Objective]) -> None:
     hessian = ca.hessian(view.cost, choices.symbols)[0]
     bend = ca.fmax(ca.densify(ca.diag(hessian)), _FLAT)
     coupled = not ca.triu(hessian, False).is_zero()
-    for piece in view.pieces(choices):
+    for piece in (view.cost, *view.pieces(choices)):
         slope = choices.at(ca.gradient(piece, choices.symbols), ca.SX.zeros(choices.size))
         if not coupled:
             best.offer(-slope / bend)

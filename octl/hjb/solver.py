@@ -72,7 +72,6 @@ class Solver:
         patches: Sequence[Patch] = (),
         *,
         memory: float = 0,
-        rough: bool = False,
         strict: bool = False,
     ) -> tuple[Level, np.ndarray | None]:
         """The level at t = 0, and its slices if the horizon is finite. See `climb`."""
@@ -80,7 +79,7 @@ class Solver:
             level = Level(self.equation, grid, setting)
             return level, evolve(level, memory)
         try:
-            return climb(self.equation, grid, setting, patches, rough=rough, strict=strict), None
+            return climb(self.equation, grid, setting, patches, strict=strict), None
         except UnsettledError:
             if self.equation.sturdy is self.equation:
                 raise

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.hjb.equation import Equation
@@ -11,6 +13,9 @@ from octl.hjb.march import March
 from octl.hjb.resample import halved, resample
 
 _COARSEST = 20
+# If the last refinement moved the values by more than this share, their error is far above the
+# rounding of single precision.
+_COARSE = 1e-3
 
 
 class UnsettledError(SolveError):
@@ -23,6 +28,11 @@ def ladder(grid: Grid) -> list[Grid]:
     while fewest <= (coarser := halved(grids[0])).size < grids[0].size:
         grids.insert(0, coarser)
     return grids
+
+
+def single_will_do(grid: Grid) -> bool:
+    """Whether single precision can tell the nodes apart."""
+    return bool((np.abs([grid.lo, grid.hi]) < 1e4 * grid.spacing).all())
 
 
 def climb(
@@ -46,25 +56,33 @@ def climb(
     rungs = [(equation, rung) for rung in (ladder(grid) if forgets or anchored else [grid])]
     if rules.compulsory and equation.sturdy is not equation:
         rungs.insert(0, (equation.sturdy, rungs[0][1]))
-    for k, (scheme, rung) in enumerate(rungs, start=1):
-        level = Level(scheme, rung, setting, patches)
+    quick = (
+        setting._replace(dtype=np.float32) if setting.mixed and single_will_do(grid) else setting
+    )
+    plan = [(scheme, rung, quick) for scheme, rung in rungs]
+    while plan:
+        scheme, rung, chosen = plan.pop(0)
+        level = march = None  # Frees the last grid's arrays before the next are made.
+        level = Level(scheme, rung, chosen, patches)
         march = March(level)
         if start is not None:
             level.values[...] = resample(*start, rung)
-            if march.anchor:
+            if march.anchor and start[1] is not rung:
                 march.anchor.level_the_wells()
         elif rules.compulsory:
             # From above, since from below a free loop would pass for a way to arrive.
             level.values[...] = level.wall
-        precise = k == len(rungs) and not rough
-        if not march.settle(precise=precise) and precise and strict:
+        precise, last = len(plan) < 2 and not rough, not plan and not rough
+        if not march.settle(precise=precise) and last and strict:
             raise UnsettledError(
                 f"The values on {grid!r} did not settle: after {march.steps:,} steps they still "
                 f"change by {march.change:.1e} of themselves. A finer grid or a "
                 "`discount_rate` may help.",
                 level.values.copy(),
             )
-        start = filled(level.values, rung, ~level.rules.feasible_nodes()), rung
+        if last and chosen is not setting and march.travelled < _COARSE:
+            plan.append((scheme, rung, setting))
+        start = filled(level.values.copy(), rung, ~level.rules.feasible_nodes()), rung
     if march.anchor and strict and not rough:
         march.anchor.check()
     return level

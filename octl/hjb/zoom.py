@@ -1,8 +1,8 @@
 """Nested grids round a small target, where the value is too steep for the grid itself.
 
 A path that stays in a small box is a path of the whole problem, so values on a finer grid over
-that box are upper bounds. They are optimal where they are below all on the box's boundary. Each box is fitted to a low level set of the one before,
-so the boxes take the shape that the dynamics give them.
+that box are upper bounds. They are optimal where they are below all on the box's boundary. Each
+box is fitted to a low level set of the one before, so it takes the shape the dynamics give it.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from octl.core.variables import Angle, Real
 from octl.hjb.equation import Equation
 from octl.hjb.interpolant import filled
 from octl.hjb.level import Level, Patch, Setting
-from octl.hjb.stationary import climb
+from octl.hjb.stationary import climb, single_will_do
 
 # Each box is this many times shorter than the one before, in the geometric mean over the axes.
 _SHRINK = 2
@@ -29,9 +29,10 @@ def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
         return []
     patches: list[Patch] = []
     for box in reversed(_boxes(equation.sturdy, grid, setting)):
-        # Single precision is plenty beside a singularity, if it can tell the nodes apart.
-        distinct = (np.abs([box.lo, box.hi]) < 1e4 * box.spacing).all()
-        quick = setting._replace(dtype=np.float32 if distinct else np.float64)
+        # Single precision is plenty beside a singularity.
+        quick = setting._replace(
+            dtype=np.float32 if single_will_do(box) else np.float64, mixed=False
+        )
         level = climb(equation if patches else equation.sturdy, box, quick, patches, rough=True)
         values = filled(level.values.copy(), box, ~level.rules.feasible_nodes())
         patches.insert(0, Patch(box, values, _limit(level, grid)))
