@@ -13,10 +13,12 @@ from octl.core.progress import progress
 from octl.mdp import ties
 from octl.mdp.bellman import Bellman
 from octl.mdp.graph import end_components
+from octl.mdp.kernels import advantages
 from octl.mdp.model import MDP
 from octl.mdp.pairs import Pairs
 from octl.mdp.plan import Plan
-from octl.mdp.planners import PolicyIteration
+from octl.mdp.planners import ModifiedPolicyIteration, PolicyIteration
+from octl.mdp.reading import sealed
 from octl.mdp.reduction import Gains, Reduction, merge, without_dead_ends
 
 
@@ -73,10 +75,12 @@ class AverageReward(Method):
         gain, bias, error, window = np.zeros(mdp.n_states), pairs.rest, 0.0, 0.0
         if inner.any():
             gains = Gains(pairs, components, inner)
-            for _ in progress("Average reward", range(self.max_iterations)):
+            for count in progress("Average reward", range(self.max_iterations)):
                 residuals.append(error := float((gains.high - gains.low).max() / 2))
                 if error <= max(self.tol / 4, 2 * gains.noise):
                     break
+                if count % 200 == 199:
+                    gains.values = self._leap(gains.bellman.pairs, gains.values, mdp)
                 gains.improve()
             if error > self.tol / 2:
                 raise self._unfinished(error, (gains.high + gains.low) / 2)
@@ -88,11 +92,11 @@ class AverageReward(Method):
             error += run.error
         pairs = _keeping(pairs, gain, window)
         bellman = Bellman(pairs := pairs.replace(rewards=pairs.rewards - gain[pairs.owner]))
-        for _ in progress("Bias", range(self.max_iterations)):
+        for count in progress("Bias", range(self.max_iterations)):
             halfway = (bias + bellman(bias)) / 2
             if bellman.residual <= self.tol:
                 break
-            bias = halfway
+            bias = self._leap(pairs, bias, mdp) if count % 200 == 199 else halfway
             residuals.append(bellman.residual)
         else:
             raise self._unfinished(bellman.residual, gain)
@@ -107,10 +111,16 @@ class AverageReward(Method):
             error_is_bound=True,
         )
 
+    def _leap(self, pairs: Pairs, bias: np.ndarray, mdp: MDP) -> np.ndarray:
+        """Where mixing is slow, correct the bias by a faintly discounted problem in advantages."""
+        rewards, rest = advantages(*pairs.arrays, sealed(bias)), np.zeros(pairs.states)
+        faint = pairs.replace(rewards=rewards, rest=rest, discount=1 - 1e-7)
+        return bias + ModifiedPolicyIteration(None).iterate(Reduction(faint, mdp.describe)).values
+
     def _unfinished(self, residual: float, last: np.ndarray) -> SolveError:
         return SolveError(
-            f"AverageReward got no nearer than {residual:.3g}, where `tol` is {self.tol:g}, within "
-            f"its limit of {self.max_iterations:,} iterations. Raise `tol` or `max_iterations`.",
+            f"AverageReward got within {residual:.3g}, where `tol` is {self.tol:g}, before "
+            "rounding or its limit of iterations stopped it. Raise `tol` or `max_iterations`.",
             last,
         )
 

@@ -1,6 +1,7 @@
 """The linear system V = r + γ P V of one policy."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -80,9 +81,7 @@ class Chain:
         tasks, widths = spans(len(values), len(self.held[3]) + len(values)), []
         spare = np.empty_like(values), np.empty_like(values)
         for i, weight in enumerate(weights):
-            arguments = self.held, self.discount, values, spare[i % 2], float(weight)
-            parts = parallel(lambda span, given=arguments: sweeps.relax(span, *given), tasks)
-            low, high = min(part[0] for part in parts), max(part[1] for part in parts)
+            low, high = self._sweep(tasks, values, spare[i % 2], float(weight))
             widths.append(high - low if self.closed else max(high, -low))
             self.sweeps += 1
             if widths[-1] <= target and weight > 1:
@@ -94,6 +93,12 @@ class Chain:
             values += (low + high) / 2 * (1 / (1 - self.discount) - weight)
         return values, widths
 
+    def _sweep(self, tasks: list[sweeps.Span], *arguments: Any) -> tuple[float, float]:
+        parts = parallel(
+            lambda span: sweeps.relax(span, self.held, self.discount, *arguments), tasks
+        )
+        return min(part[0] for part in parts), max(part[1] for part in parts)
+
     def remaining(self, target: float) -> float:
         """The sweeps still needed, at the last rate."""
         if self.width <= target:
@@ -103,16 +108,20 @@ class Chain:
         return math.log(target / self.width) / math.log(self.rate)
 
     def solve(self, values: np.ndarray, target: float = 0.0) -> np.ndarray:
-        """Reach `target` or the level of rounding, by sweeps, factors or Krylov steps."""
+        """Reach `target` or the level of rounding, by sweeps, factors or Krylov steps.
+
+        A system that is singular in floating point gives NaN.
+        """
         if len(values) <= 150:
             system = np.eye(len(values)) - self.discount * self.matrix.toarray()
-            return np.linalg.solve(system, self.rewards)
+            with suppress(np.linalg.LinAlgError):
+                return np.linalg.solve(system, self.rewards)
+            return np.full(len(values), np.nan)
         count, krylov = 24, True
         while True:
-            floor = 4 * EPS * max(np.abs(values).max(), np.abs(self.rewards).max())
-            values = self.relax(values, count, goal := max(target, floor))
-            remaining = self.remaining(goal := max(goal, 4 * EPS * np.abs(values).max()))
-            if not remaining or (self.rate >= 1 and self.width <= 100 * goal):
+            values = self.relax(values, count, max(target, self._floor(values)))
+            remaining = self.remaining(goal := max(target, floor := self._floor(values)))
+            if not remaining or (self.rate >= 1 and self.width <= 100 * floor):
                 return values
             if remaining > FACTORING or self.sweeps > 2 * FACTORING:
                 cost = FACTORING + self._front**3 / (self.matrix.nnz + len(values))
@@ -121,6 +130,9 @@ class Chain:
                 if krylov and remaining > 3 * FACTORING and self.sweeps > FACTORING / 2:
                     values, krylov = self._krylov(values, goal)
             count = min(2 * count, FACTORING)
+
+    def _floor(self, values: np.ndarray) -> float:
+        return 4 * EPS * max(np.abs(values).max(), np.abs(self.rewards).max())
 
     @cached_property
     def _system(self) -> Any:
@@ -149,7 +161,10 @@ class Chain:
         from scipy.sparse.linalg import splu
 
         require_memory(12 * self._front**2, "Evaluating a policy exactly", "Use ValueIteration().")
-        factors = splu(self._system.tocsc())
+        try:
+            factors = splu(self._system.tocsc())
+        except RuntimeError:
+            return np.full(len(self.rewards), np.nan)
         values = factors.solve(self.rewards)
         return values + factors.solve(self.rewards - self._system @ values)
 

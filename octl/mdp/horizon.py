@@ -38,7 +38,7 @@ def backward_induction(mdp: MDP, horizon: int) -> Plan:
         choice = ties.lowest(
             pairs, values[t + 1], window, bellman.choice, bellman.contested(window)
         )
-        actions[t] = ties.as_actions(choice[0], stage.allowed)
+        actions[t] = ties.as_actions(choice[0], mdp.stage(t).allowed)
         residuals.append(bellman.residual)
     return Plan(
         mdp,

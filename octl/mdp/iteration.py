@@ -43,8 +43,8 @@ class Iteration:
         self.spans: list[float] = []
         self.changes: list[int] = []
         self.iterates: list[np.ndarray] | None = None
-        self._size = self._carried = 0.0
-        self._width, self._centrings, self._patience = math.inf, 0, 10.0
+        self._size = self._carried = self._total = 0.0
+        self._width, self._patience, self._centrings, self._setbacks = math.inf, 10.0, 0, 0
 
     def run(
         self,
@@ -110,7 +110,15 @@ class Iteration:
         pairs, choice = self.bellman.pairs, self.bellman.choice
         if (stuck := proof.endless(pairs, choice)).any():
             self.bellman.adopt(np.where(stuck, self.reduction.exits, choice))
-        return self.bellman.chain().solve(self.values, target)
+        values = self.bellman.chain().solve(self.values, target)
+        # Exact policy iteration never loses ground, unless rounding has taken over.
+        total = float((self.base + values).sum())
+        close = self._centrings > 0 or target <= 1e-9 * self.bellman.size
+        self._setbacks += close and total < self._total
+        if self._setbacks > 50 or not math.isfinite(total):
+            raise self._ill_conditioned()
+        self._total = total
+        return values
 
     def _record(self) -> None:
         if self.iterates is not None:
@@ -120,34 +128,48 @@ class Iteration:
             self.iterates.append(np.where(self.reduction.doomed, -np.inf, self.base + self.values))
 
     def _proven(self, stalled: bool) -> bool:
-        bellman, target, pairs = self.bellman, self.target, self.bellman.pairs
+        bellman, target, steps = self.bellman, self.target, self.steps
         shift, error = proof.contraction(bellman)
-        steps = self.steps
+        error += self._carried * steps
         # Where episodes end long before the discount tells, their length gives the better bound.
-        timed = pairs.discount > 1 - 1e-5 and not self.pairs.closed and error > target
+        timed = self.pairs.discount > 1 - 1e-5 and not self.pairs.closed and error > target
         if timed and (stalled or 2.5 * bellman.width * self._patience <= target):
-            pairs = pairs if self._centrings else self.pairs
-            shift, (steps, error) = 0.0, proof.duration(pairs, self.values)
-            self._patience = 1.5 * max(
-                steps if steps < math.inf else 20 * self._patience, self._patience
-            )
-            if pairs.discount == 1:
-                self.steps = self._patience
-        error += self._carried * steps if self._centrings else 0
+            shift, (steps, error) = 0.0, self._by_duration()
         error += EPS * (self._size + abs(shift) + bellman.size) * bool(self._centrings or shift)
         if stalled or error <= target:
             self._record()
-        if shift and (stalled or error <= target):
-            self.values = self.values + np.where(bellman.choice >= 0, shift, 0)
+            self.values = self.values + shift * (bellman.choice >= 0) if shift else self.values
         if error <= target:
             self.error, self.steps, self.values = float(error), steps, self.base + self.values
         return error <= target
+
+    def _by_duration(self) -> tuple[float, float]:
+        """The length of episodes and the error. Each try puts off the next."""
+        pairs = self.bellman.pairs if self._centrings else self.pairs
+        steps, error = proof.duration(pairs, self.values)
+        if steps < math.inf:
+            error += self._carried * steps
+        self._patience = (
+            1.5 * max(steps, self._patience) if steps < math.inf else 30 * self._patience
+        )
+        if pairs.discount == 1:
+            self.steps = self._patience
+        return steps, error
+
+    def _ill_conditioned(self) -> SolveError:
+        return SolveError(
+            "The best policies take too long to end for their total reward to be proven in "
+            "floating point. Lower the discount a little, or give a horizon.",
+            self.last,
+        )
 
     def _centre(self, name: str) -> None:
         self.base = self.base + self.values
         self.values = np.zeros(self.pairs.states)
         self._size = float(np.abs(self.base).max(where=self.pairs.live, initial=0))
         self._centrings, self._width = self._centrings + 1, math.inf
+        if self._centrings > 6 and self.pairs.discount == 1:
+            raise self._ill_conditioned()
         if self._centrings > 6 or EPS * self._size > self.target:
             raise SolveError(
                 f"{name} cannot prove an error of {self.target:.3g} in floating point, with "

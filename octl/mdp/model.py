@@ -55,6 +55,7 @@ class MDP(Frozen):
     ends: Any = None
     dead_ends: bool = False
     transition_rewards: np.ndarray | None = field(default=None, init=False)
+    row_error: float = field(default=0.0, init=False)
     stages: tuple["MDP", ...] = field(default=(), init=False)
 
     def __post_init__(self) -> None:
@@ -172,7 +173,7 @@ class MDP(Frozen):
         """A copy with some arguments changed, which shares the arrays that are not."""
         if not self.stages:
             if "terminal" in changes:
-                kept = None if isinstance(changes["terminal"], Mapping) else self.payoffs
+                kept = None if isinstance(changes["terminal"], Mapping | None) else self.payoffs
                 changes.setdefault("payoffs", kept)
             if "horizon" in changes and changes["horizon"] in (None, np.inf):
                 changes.setdefault("final_values", None)
@@ -243,6 +244,8 @@ class MDP(Frozen):
             if payoffs is not None:
                 raise ModelError("Give payoffs in `terminal` or in `payoffs`, not in both.")
             given, payoffs = list(given), given
+        if given is None and payoffs is not None:
+            raise ModelError("`payoffs` are the values of `terminal` states, but none are given.")
         terminal = self._terminal_mask(() if given is None else given)
         self._set(terminal=sealed(terminal), payoffs=self._per_state("payoffs", payoffs))
         if self.horizon is not None:
@@ -333,7 +336,9 @@ class MDP(Frozen):
                         else "transitions[a][s, s′] must be the chance of going from s to s′."
                     )
                 )
-            if off.max() > 1e-13:
+            if off.max() <= 1e-13:
+                self._set(row_error=max(self.row_error, float(off.max())))
+            else:
                 rescaled = matrix.data.copy() if rescaled is None else rescaled
                 rescaled[entries] /= sums.repeat(np.diff(indptr))
         if rescaled is not None:

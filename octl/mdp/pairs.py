@@ -31,6 +31,7 @@ class Pairs:
     rest: np.ndarray
     leaks: np.ndarray
     closed: bool
+    row_error: float
 
     @classmethod
     def of(cls, mdp: MDP) -> "Pairs":
@@ -49,7 +50,7 @@ class Pairs:
             matrix = csr(data, matrix.indices, matrix.indptr, mdp.n_states)
         first = np.arange(0, rewards.size + 1, mdp.n_actions)
         closed = not (mdp.terminal.any() or leaks.any())
-        return cls(first, matrix, rewards.ravel(), mdp.discount, rest, leaks, closed)
+        return cls(first, matrix, rewards.ravel(), mdp.discount, rest, leaks, closed, mdp.row_error)
 
     def replace(self, **changes: Any) -> "Pairs":
         return dataclasses.replace(self, **changes)
@@ -96,7 +97,7 @@ class Pairs:
     @property
     def excess(self) -> float:
         """A bound on how far from 1 the sum of a row that does not leak can be."""
-        return 1e-13 + self.longest * EPS
+        return self.row_error + (self.longest + 1) * EPS
 
     def q(self, values: np.ndarray, pairs: np.ndarray | None = None) -> np.ndarray:
         """r + γ P V for some pairs, or all."""

@@ -16,7 +16,7 @@ from octl.mdp.chain import Chain
 from octl.mdp.graph import Graph, end_components
 from octl.mdp.horizon import final_values
 from octl.mdp.model import MDP
-from octl.mdp.pairs import Pairs
+from octl.mdp.pairs import EPS, Pairs
 from octl.mdp.plan import action_values
 from octl.mdp.planners import PolicyIteration
 from octl.mdp.policies import read_policy
@@ -99,6 +99,7 @@ def _follow(mdp: MDP, weights: Any) -> Pairs:
         matrix=csr(matrix.data, matrix.indices, matrix.indptr, mdp.n_states),
         rewards=np.where(pairs.live, weights @ pairs.rewards, -np.inf),
         leaks=weights @ pairs.leaks > 0,
+        row_error=pairs.excess + mdp.n_actions * EPS,
     )
 
 

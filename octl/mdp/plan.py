@@ -95,7 +95,7 @@ class Plan(Solution):
 
     def __repr__(self) -> str:
         return (
-            f"Plan({self.mdp.n_states:,} states, initial_value={self.initial_value:.7g}, "
+            f"{type(self).__name__}({self.mdp.n_states:,} states, initial_value={self.initial_value:.7g}, "
             f"error ≤ {self.error:.2g}, {self.iterations:,} iterations, {self.seconds:.2g} s)"
         )
 

@@ -177,8 +177,8 @@ class ModifiedPolicyIteration(Planner):
             return bellman.chain().follow(run.values, self.sweeps)
         # Evaluate closely only if that has been paying off in the residual, or the policy is final.
         settled = len(run.spans) > 1 and not bellman.changes
-        gained = bellman.width / run.spans[-2] if len(run.spans) > 1 else 1.0
-        share = 0.0 if settled else 0.1 * min(max(gained, 0.1), 1)
+        gained = bellman.width / max(run.spans[-2:])
+        share = 0.0 if settled else 0.1 * max(gained, 0.1)
         target = max(share * bellman.width, min(run.goal, bellman.width) / 2, bellman.noise)
         if run.sweeps > 3 * FACTORING or (settled and run.sweeps > FACTORING / 2):
             return run.evaluate(target)
@@ -189,7 +189,7 @@ class ModifiedPolicyIteration(Planner):
 
 
 def default_planner(mdp: MDP) -> Planner:
-    """The fastest planner that proves its answer for this MDP."""
+    """Policy iteration if a dense solve is cheap, else adaptive modified policy iteration."""
     small = mdp.n_states <= 150
     return PolicyIteration() if small else ModifiedPolicyIteration(tol=None)
 
@@ -198,7 +198,7 @@ def _decide(run: Iteration, values: np.ndarray) -> np.ndarray:
     """The final choice of pairs. A near tie may be taken at every step, so its window is small."""
     plain = run.reduction.plain
     size = np.abs(run.values).max(where=run.bellman.choice >= 0, initial=0)
-    window = 2 * run.error * min(1, 50 / max(run.steps, 1)) + 4 * plain.rounding(size)
+    window = 2 * run.error * min(1, 3 / max(run.steps, 1)) + 4 * plain.rounding(size)
     if run.reduction.merged:
         return ties.onward(plain, values, window, np.full(plain.states, -1), plain.live)
     return ties.onward(plain, values, window, run.bellman.choice, run.bellman.contested(window))

@@ -32,7 +32,7 @@ def duration(pairs: Pairs, values: np.ndarray) -> tuple[float, float]:
     It needs no discount. Let ε be 2.5 times the residual, and gap = TV − Q. If some w has
     1 − gap/ε + γ P w ≤ w + 0.55 for every pair, then T(V + εw) < V + εw, and the greedy policy
     ends and earns at least V − εw. Policy iteration looks for such a w. Both results are
-    infinite if it meets a loop that is still too nearly greedy.
+    infinite if it meets a loop that is still too nearly greedy, or too long for floats.
     """
     q = pairs.q(values)
     best = np.where(pairs.live, pairs.best(q), values)
@@ -41,17 +41,18 @@ def duration(pairs: Pairs, values: np.ndarray) -> tuple[float, float]:
     q -= best[pairs.owner]
     with np.errstate(over="ignore"):
         q /= epsilon
-    clock = pairs.replace(rewards=q + 1, rest=np.zeros(pairs.states))
-    del q
-    bellman, steps = Bellman(clock), clock.rest.copy()
+    q += 1
+    bellman = Bellman(clock := pairs.replace(rewards=q, rest=np.zeros(pairs.states)))
+    steps = clock.rest.copy()
     for _ in range(200):
         longer = bellman(steps)
         if bellman.high + 4 * bellman.noise <= 0.55:
             longest = float(np.abs(steps).max())
             return longest, epsilon * longest * (1 + 8 * EPS)
-        if bellman.noise > 0.1 or endless(clock, bellman.choice).any():
+        if endless(clock, bellman.choice).any():
             break
-        steps = bellman.chain().solve(longer, 0.25)
+        if not np.abs(steps := bellman.chain().solve(longer, 0.25)).max() < 0.1 / clock.rounding(1):
+            break
     return math.inf, math.inf
 
 

@@ -135,13 +135,13 @@ class Gains:
         self.improve()
 
     def improve(self) -> None:
-        change = self.bellman(self.values) - self.values
+        given = self.values - self.values[self._leaders]
+        change = self.bellman(given) - given
         noise = self.bellman.noise + self.bellman.pairs.excess * self.bellman.size
         self.noise, inside = 2 * noise, change[self._members]
         self.low = np.minimum.reduceat(inside, self._starts) - self.noise
         self.high = np.maximum.reduceat(inside, self._starts) + self.noise
-        values = self.values + change / 2
-        self.values = values - values[self._leaders]
+        self.values = given + change / 2
 
 
 def _refuse_gains(pairs: Pairs, describe: Callable[[int], str]) -> None:

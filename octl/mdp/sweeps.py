@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import uint64, void
+from numba import int64, uint64, void
 from numba.extending import intrinsic
 
 from octl.native.jit import jit
@@ -51,11 +51,11 @@ def survey(span: Span, first: Array, indptr: Array, rewards: Array, memory: Arra
         k, top, second, width = -1, -np.inf, -np.inf, 0
         for j in range(first[s], first[s + ONE]):
             x = ceiling[j] = rewards[j]
-            length = np.int64(indptr[j + ONE] - indptr[j]) if x > -np.inf else 0
+            length = int64(indptr[j + ONE] - indptr[j]) if x > -np.inf else 0
             width = length if length > width else width
             lower = x if x < top else top
             second = lower if lower > second else second
-            k = np.int64(j) if x > top else k
+            k = int64(j) if x > top else k
             top = x if x > top else top
         choice[s], rival[s], widths[s] = k, second, width
 
@@ -156,7 +156,7 @@ def backup(
                 k = j if x > top else k
                 top = x if x > top else top
             rival[s] = max(rival[s], second - lift)
-            work += np.int64(highs[i] - lows[i])
+            work += int64(highs[i] - lows[i])
             if top > out[s]:
                 out[s], choice[s], moved[fresh] = top, k, s
                 fresh += 1
@@ -184,7 +184,7 @@ def neighbours(first: Array, rows: Arrays, starts: Array, found: Array) -> bool:
         end = indptr[first[min(uint64(tile + 1) << TILE, states)]]
         for e in range(indptr[first[uint64(tile) << TILE]], end):
             if seen[indices[e] >> TILE] != tile:
-                if count >= min(len(found), np.int64(end) // 4 + 1024):
+                if count >= min(len(found), int64(end) // 4 + 1024):
                     return False
                 seen[indices[e] >> TILE], found[count] = tile, indices[e] >> TILE
                 count += 1
