@@ -19,7 +19,7 @@ from octl.hjb.zoom import zoom
 
 _SAFETY = 1.25
 # An error is taken to fall by no less and no more than this when the spacing is halved.
-_SLOWEST, _FASTEST = 1.4, 12
+_SLOWEST, _FASTEST = 1.4, 18
 # The edge counts as affecting a node if it moves the value by this share of a typical one.
 _NOTICED = 2e-3
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from octl.core.errors import SolveError
 from octl.hjb.level import Level
+from octl.hjb.resample import lagrange_weights
 
 
 class Anchor:
@@ -52,8 +53,8 @@ class Anchor:
     def _lowest(self) -> tuple[np.intp, ...]:
         return np.unravel_index(self.level.values.argmin(), self.level.grid.shape)
 
-    def _places(self, node: tuple[np.intp, ...]) -> tuple[np.ndarray, ...]:
-        grid, near = self.level.grid, np.arange(-1, 2)
+    def _places(self, node: tuple[np.intp, ...], reach: int = 1) -> tuple[np.ndarray, ...]:
+        grid, near = self.level.grid, np.arange(-reach, reach + 1)
         axes = zip(node, grid.shape, grid.periodic, strict=True)
         return np.ix_(
             *((k + near) % n if wraps else (k + near).clip(0, n - 1) for k, n, wraps in axes)
@@ -71,7 +72,7 @@ class Anchor:
         return self.level.values[self._places(node)].astype(float), costs
 
     def _dip(self, node: tuple[np.intp, ...]) -> float:
-        """How far the values fall below the lowest node, going by a quadratic through it."""
+        """How far the values fall below the lowest node, between the nodes."""
         (values, costs), n = self._round(node), len(node)
         middle = (1,) * n
         if costs[middle] <= 1e-12 * costs.max() or values.max() > self.level.setting.charge / 2:
@@ -81,4 +82,10 @@ class Anchor:
         # One-sided differences at the ends of three nodes halve the diagonal.
         bend, slope = bend + np.diag(np.diag(bend)), slope[..., *middle]
         move = np.linalg.lstsq(bend, slope, rcond=1e-6)[0]
-        return max(slope @ move / 2, 0) if np.abs(move).max() <= 1.5 else 0
+        if np.abs(move).max() > 1.5 or (dip := slope @ move / 2) <= 0:
+            return 0
+        # The quadratic finds the place, and a sextic the height there, unless they disagree.
+        foot = self.level.values[self._places(node, 3)].astype(float)
+        for offset in move:
+            foot = np.tensordot(lagrange_weights(np.array([3 - offset]), 7)[0], foot, 1)
+        return finer if abs((finer := float(values[middle] - foot)) - dip) < dip / 4 else dip

@@ -61,8 +61,11 @@ def guarded(values: Sequence[ca.SX]) -> tuple[ca.SX, ca.SX]:
 
 def _third(slopes: list[ca.SX], scaled: list[ca.SX], unit: ca.SX) -> tuple[ca.SX, ca.SX]:
     # Two stencils can be told apart only by curvature, which vanishes at every inflection. A
-    # floor that is a share of the gentlest slope keeps third order there.
-    floor = _SMOOTH + (ca.mmin(ca.fabs(ca.vcat(slopes))) * unit) ** 2 / 10
+    # floor that is a share of the gentlest slope or bend keeps third order there.
+    gentlest = ca.fmax(
+        ca.mmin(ca.fabs(ca.vcat(slopes))) * unit, 3 * ca.mmin(ca.fabs(ca.vcat(scaled)))
+    )
+    floor = _SMOOTH + gentlest**2 / 2
     left, middle, right = ((floor + s**2) ** 2 for s in scaled)
     bends = [b - a for a, b in pairwise(slopes)]
     central = (slopes[1] + slopes[2]) / 2
@@ -77,7 +80,7 @@ def _fifth(
 ) -> tuple[ca.SX, ca.SX]:
     def roughness(k: int, tilt: ca.SX) -> ca.SX:
         rough = 13 / 3 * (scaled[k] - scaled[k + 1]) ** 2 + tilt**2
-        return rough + 4 * _SMOOTH / 100 if sharp else (rough + 4 * _SMOOTH) ** 2
+        return rough + _SMOOTH / 1e5 if sharp else (rough + 4 * _SMOOTH) ** 2
 
     def correction(far: ca.SX, middle: ca.SX, near: ca.SX, outer: ca.SX) -> ca.SX:
         first, second, last = middle * near, far * near, far * middle

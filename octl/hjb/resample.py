@@ -44,15 +44,20 @@ def halved(grid: Grid) -> Grid:
     return grid.resized([max((n + 1) // 2, min(n, 5)) for n in grid.shape])
 
 
+def lagrange_weights(position: np.ndarray, count: int) -> np.ndarray:
+    """(positions, count): the weights of nodes 0, 1, … in the polynomial through them."""
+    others = [np.delete(np.arange(count), k) for k in range(count)]
+    terms = [(position[:, None] - rest) / (k - rest) for k, rest in enumerate(others)]
+    return np.prod(terms, axis=2).T
+
+
 def _between(lines: np.ndarray, position: np.ndarray, wraps: bool, smooth: bool) -> np.ndarray:
     def lagrange(count: int) -> np.ndarray:
         n, first = lines.shape[-1], np.floor(position).astype(int) - (count // 2 - 1)
         first = first if wraps else first.clip(0, n - count)
         total = np.zeros((*lines.shape[:-1], len(position)), lines.dtype)
-        for k in range(count):
-            others = np.delete(np.arange(count), k)
-            weights = ((position - first)[:, None] - others) / (k - others)
-            total += lines[..., (first + k) % n] * weights.prod(axis=1).astype(lines.dtype)
+        for k, weights in enumerate(lagrange_weights(position - first, count).T):
+            total += lines[..., (first + k) % n] * weights.astype(lines.dtype)
         return total
 
     linear = lagrange(2)
