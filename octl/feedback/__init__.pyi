@@ -11,3 +11,28 @@ from .planner import Planner
 from .regions import Region, region_of_attraction
 from .regulator import LQRSolution
 from .riccati import riccati_step
+
+__all__ = [
+    "ILQR",
+    "LQR",
+    "MPC",
+    "Controller",
+    "Equilibrium",
+    "ILQRSolution",
+    "InfeasibleError",
+    "LQRSolution",
+    "LevelSet",
+    "Linear",
+    "MPCSolution",
+    "Plan",
+    "Planner",
+    "Region",
+    "equilibrium",
+    "from_control",
+    "jacobians",
+    "level_set",
+    "linearize",
+    "region_of_attraction",
+    "riccati_step",
+    "to_control",
+]

@@ -89,7 +89,9 @@ def set_rows(region: Set | None, *arguments: ca.SX) -> list[Row]:
     on_x = reads["x"].any(axis=1)
     on_u = reads["u"].any(axis=1) if "u" in reads else np.zeros_like(on_x)
     excesses = ca.vertsplit(-region.clauses(*arguments))
-    return list(map(Row, excesses, region.equalities, region.labels, on_x, on_u))
+    return list(
+        map(Row, excesses, region.equalities, region.labels, np.ravel(on_x), np.ravel(on_u))
+    )
 
 
 def stacked(rows: list[Row]) -> ca.SX:

@@ -46,16 +46,19 @@ class Controller:
             settings,
         )
         self.period: float = settings.dt  # type: ignore[assignment]
-        self._planner = Planner(
-            window,
-            self.period,
-            tol=settings.tol,
-            iterations=settings.iterations or _ITERATIONS,
-            starts=1 if settings.iterations else 3,
-            substeps=settings.substeps,
-            accuracy=_ACCURACY,
-            strict=False,
-            soft=settings.soft,
+        self._cold, self._warm = (
+            Planner(
+                window,
+                self.period,
+                tol=settings.tol,
+                iterations=share * settings.iterations if settings.iterations else _ITERATIONS,
+                starts=5,
+                substeps=settings.substeps,
+                accuracy=_ACCURACY,
+                strict=False,
+                soft=settings.soft,
+            )
+            for share in (4, 1)
         )
         self._fallbacks: dict[tuple[int, int], Fallback] = {}
         self.reset()
@@ -92,28 +95,31 @@ class Controller:
 
     def update(self, **params: Any) -> None:
         """Plan with other values of these parameters, such as a goal, from now on."""
-        self._planner.problem = self._planner.problem.replace(params=params)
+        self._cold.problem = self._warm.problem = self._warm.problem.replace(params=params)
 
     def plan(self, x: Any, t: float = 0.0, previous: Plan | None = None) -> Plan:
         """The plan from x at time t, warm from `previous` if given. Nothing is kept."""
         settings, left = self.settings, (self.problem.horizon - t) / self.period  # type: ignore[operator]
         # Once the horizon has passed, it recedes like any other.
         steps = round(left) if 0.5 < left < settings.steps else settings.steps
-        window = {"t": t, "steps": steps, "final": left < settings.steps + 0.5}
-        plan = self._planner.plan(x, previous or settings.guess, **window)
+        window: dict[str, Any] = {"t": t, "steps": steps, "final": left < settings.steps + 0.5}
+        plan = (self._warm if previous else self._cold).plan(
+            x, previous or settings.guess, **window
+        )
         if not plan.failure or (settings.iterations and math.isfinite(plan.cost)):
             return plan
         verdict = self._decide(plan)
-        if verdict.plan.failure and previous and not self._planner.expansion.convex:
-            # The verdict is a local one, so look elsewhere before giving up.
-            if not (fresh := self._planner.plan(x, **window)).failure:
-                return fresh
+        # The verdict is a local one, so look elsewhere before giving up.
+        again = verdict.plan.failure and previous and not self._cold.expansion.convex
+        if again and not (fresh := self._cold.plan(x, **window)).failure:
+            return fresh
         if not (failure := verdict.plan.failure):
             return verdict.plan
         where = f"at t = {t:.6g}, from {plan.model.states.describe(plan.x[0])}"
         if not verdict.infeasible:
             raise SolveError(
-                f"MPC found no plan {where}: {failure}. Try a `guess`, or a smaller dt."
+                f"MPC found no plan {where}: {failure}.\nTry a `guess` or a smaller `dt`, and "
+                "smooth any kink: for |u|, use two controls that cannot be negative."
             )
         raise InfeasibleError(
             f"MPC is infeasible {where}: {failure}.\nUse more `steps`, add a `terminal_set` that "
@@ -137,7 +143,7 @@ class Controller:
 
         key = len(attempt.u), attempt.substeps
         if key not in self._fallbacks:
-            self._fallbacks[key] = Fallback(self._planner.problem, self.period, *key)
+            self._fallbacks[key] = Fallback(self._cold.problem, self.period, *key)
         return self._fallbacks[key].decide(attempt)
 
     def _so_far(self, x: np.ndarray, t: float) -> Trajectory:

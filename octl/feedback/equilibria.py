@@ -68,9 +68,10 @@ def operating_point(model: Model, about: Any, control: Any, t: Any) -> tuple[Any
             model.controls.array(control, "control")
         )  # fmt: skip
     try:
-        return tuple(equilibrium(model, dict(_named(model, z)), t=t))
+        found = equilibrium(model, dict(_named(model, z)), t=t)
     except SolveError as error:
         return error.last[:n], error.last[n:]
+    return found.x, found.u
 
 
 def unrest(model: Model, x: np.ndarray, u: np.ndarray, t: float, tol: float = 1e-5) -> str:
@@ -103,7 +104,8 @@ def cheapest_equilibrium(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     conditions = ca.vertcat(ca.gradient(cost + ca.dot(costate, gain), z), motion)
     steady = _with_jacobian(conditions, ca.vertcat(z, costate))
     downhill, price = _with_jacobian(ca.gradient(cost, z), z), ca.Function("cost", [z], [cost])
-    angles, found = np.flatnonzero(model.states.periodic)[:4], []
+    angles = np.flatnonzero(model.states.periodic)[:4]
+    found: list[tuple[float, int, np.ndarray, np.ndarray]] = []
     for turned in itertools.product((0.0, np.pi), repeat=len(angles)):
         seed = np.zeros(z.numel())
         seed[angles] = turned

@@ -36,7 +36,7 @@ class Expansion:
         model, (lo, hi) = problem.model, problem.final_box
         sets = [s and s.clauses for s in (problem.constraints, problem.boundary)]
         arrays = model.states.lo, model.states.hi, np.isfinite(lo), np.isfinite(hi), lo == hi
-        key = (model.dynamics, problem.running_cost, problem.terminal_cost, *sets)
+        key: tuple[Any, ...] = (model.dynamics, problem.running_cost, problem.terminal_cost, *sets)
         key += (model.calm.tobytes(), problem.discount_rate > 0, *(a.tobytes() for a in arrays))
         with keeping_tables():
             _recent[key] = found = _recent.pop(key, None) or cls(problem)
@@ -67,7 +67,8 @@ class Expansion:
             curvature = Formula([*inputs, costate], [ca.hessian(ca.dot(costate, f), z)[0]])
         path = _penalised(ca.SX(0), self.path, inputs) if self.path else (None, None)
         end = _penalised(terminal, self.end, inputs)
-        self.formulas = [Formula(inputs, [f, running]), slope, curvature, *path, *end]
+        self.value, self.slope = Formula(inputs, [f, running]), slope
+        self.formulas = [self.value, slope, curvature, *path, *end]
         plain = model.dt and not self.path
         self.formulas.append(shortcut(model.states, slope, curvature) if plain else None)
         self.code = np.array([g.point.handle if g else (0, 0) for g in self.formulas], np.int64)

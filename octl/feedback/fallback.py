@@ -1,5 +1,6 @@
 """An MPC step as a nonlinear program, for IPOPT to decide when iLQR cannot."""
 
+import math
 from typing import NamedTuple
 
 import casadi as ca
@@ -99,9 +100,7 @@ class Fallback:
         hi = np.concatenate([free, np.tile(controls.hi, steps), room, np.where(least < 0, room, 0)])
         waived = waived | (elastic & (prices == 0))
         below, above = np.where((least < 0) & ~waived, 0, -np.inf), np.where(waived, np.inf, 0)
-        sane = np.isfinite(guess.cost) and np.abs(guess.x).max() < 1e6 * (
-            1 + np.abs(guess.x[0]).max()
-        )
+        sane = np.abs(guess.x).max() < 1e6 * (1 + np.abs(guess.x[0]).max())
         x = guess.x[1:] if sane else np.tile(guess.x[0], (steps, 1))
         result = self._program.solve(
             np.concatenate([x.ravel(), np.nan_to_num(guess.u).ravel(), none, none]),
@@ -118,7 +117,7 @@ class Fallback:
             x=x,
             u=u.reshape(steps, -1),
             gains=np.nan_to_num(guess.gains),
-            cost=result.cost - prices @ slack,
+            cost=math.nan if nearest else result.cost - prices @ slack,
             failure="" if result.ok else f"the optimiser {result.reason}",
             path=np.column_stack([np.interp(fine, np.arange(steps + 1), v) for v in x.T]),
             terms=terms,

@@ -11,6 +11,8 @@ from octl.core.problem import Problem
 from octl.core.simulate import simulate
 from octl.core.trajectory import Trajectory
 
+_PUMPS = (0.85, 0.7, 0.5)
+
 
 def read_guess(
     problem: Problem, guess: Any, times: np.ndarray, start: np.ndarray, rest: np.ndarray
@@ -56,17 +58,17 @@ def nudge(shape: tuple[int, ...]) -> np.ndarray:
 def excitation(k: int, shape: tuple[int, ...], turns: np.ndarray) -> tuple[np.ndarray, bool]:
     """The k-th of a series of swings in [−1, 1], and whether to make it under feedback.
 
-    After a nudge they come in pairs of opposite sign. The first pumps the model's slowest
-    oscillation, if it has one among `turns`, in radians a step; the others make ½, 1, ... cycles.
+    The first is a nudge. If the model oscillates, by `turns` in radians a step, the next few pump
+    its slowest mode, somewhat slowly as wide swings are. The rest make ½, 1, ... cycles in all.
     """
     if not k:
         return nudge(shape), True
-    (steps, count), pair = shape, (k - 1) // 2
-    natural = np.sort(turns[turns * steps > np.pi])[:1]
-    pumps = pair < len(natural)
-    turn = natural[0] if pumps else np.pi * (pair + 1 - len(natural)) / steps
-    phases = turn * np.arange(steps)[:, None] + (pair + 1) * np.arange(count)
-    return (-1) ** k * np.cos(phases), not pumps
+    steps, natural = np.arange(shape[0])[:, None], turns[turns * shape[0] > np.pi]
+    sign, offsets, pumps = (-1) ** k, np.arange(shape[1]), _PUMPS * bool(natural.size)
+    if k <= len(pumps):
+        return sign * np.sign(np.sin(pumps[k - 1] * natural.min() * (steps + 0.5) + offsets)), False
+    cycles = (k - len(pumps) + 1) // 2
+    return sign * np.cos(cycles * (np.pi * steps / shape[0] + offsets)), True
 
 
 def _spread(what: str, values: Any, rows: int, width: int) -> np.ndarray:

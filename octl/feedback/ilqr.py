@@ -36,8 +36,8 @@ class ILQR(Method):
 
     `guess` is a solution, a trajectory, a policy, controls (steps, m), or name → a constant or
     values spread evenly over the horizon. With none, it keeps the best from `starts` guesses,
-    unless the problem is convex or the first plan comes to rest at no cost. Raises SolveError, whose `last` is the trajectory
-    reached, if none has converged within `iterations`.
+    unless the problem is convex or the first plan comes to rest at no cost. Raises SolveError,
+    whose `last` is the trajectory reached, if none has converged within `iterations`.
     """
 
     dt: float | None = None
@@ -45,7 +45,7 @@ class ILQR(Method):
     guess: Any = None
     tol: float = 1e-6
     iterations: int = 2000
-    starts: int = 5
+    starts: int = 8
     substeps: int | None = None
 
     supports = PATH_FEATURES | {Feature.BOUNDARY}

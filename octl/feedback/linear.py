@@ -11,7 +11,7 @@ from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.model import Model
 from octl.core.trajectory import Trajectory
-from octl.feedback.equilibria import model_of, operating_point
+from octl.feedback.equilibria import Equilibrium, model_of, operating_point
 
 
 class Linear(Frozen):
@@ -58,8 +58,11 @@ def linearize(model: Any, about: Any, control: Any = None, *, t: Any = 0.0) -> L
     model, about = model_of(model), getattr(about, "trajectory", about)
     if isinstance(about, Trajectory):
         t, x, u = about.t, about.x, about.u
-    elif control is not None and not isinstance(about, dict):
+    elif control is not None and not isinstance(about, dict | Equilibrium):
         x, u = model.states.array(about, "about"), model.controls.array(control, "control")
+    elif np.ndim(about) > 1:
+        x = model.states.array(about, "about")
+        u = np.apply_along_axis(lambda x: operating_point(model, x, None, np.min(t))[1], -1, x)
     else:
         x, u = operating_point(model, about, control, t)
     t = numbers("`t`", t)

@@ -88,7 +88,7 @@ class LQR(Method):
             try:
                 super().check(statement)
             except UnsupportedError as error:
-                hint = " It can track a trajectory that meets them, or with `about` hold a point."
+                hint = " With `about`, it can still track a trajectory or hold a point."
                 raise UnsupportedError(f"{error}{hint * (Feature.PROBLEM in features)}") from None
         if {Feature.TIME_VARYING, Feature.INFINITE_HORIZON} <= features:
             raise UnsupportedError(
@@ -135,7 +135,8 @@ class LQR(Method):
         return path if isinstance(path, Trajectory) else None
 
     def _point(self, problem: Problem, matters: bool) -> tuple[np.ndarray, np.ndarray]:
-        model, horizon = problem.model, problem.horizon
+        model = problem.model
+        horizon: Any = problem.horizon
         if self.about is not None:
             x, u = operating_point(model, self.about, self.control, 0.0)
         elif matters or horizon == math.inf:

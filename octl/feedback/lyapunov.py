@@ -9,8 +9,10 @@ from octl.core.discretize import discretize
 from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.space import Space
-from octl.feedback.approximation import is_polynomial
+from octl.feedback.approximation import is_polynomial, weakest
 from octl.feedback.conditions import path_rows, stacked
+from octl.feedback.equilibria import unrest
+from octl.feedback.linear import jacobians
 from octl.feedback.regulator import LQRSolution
 from octl.native import Formula
 from octl.plot import regions
@@ -54,7 +56,7 @@ class LevelSet(Frozen):
         """Draw its cut by the plane of two states, through `at` or the centre."""
         labels = self.states.labels
         names = x or labels[0], y or labels[1 % len(labels)]
-        shown = [self.states.index(name) for name in names]
+        shown = np.array([self.states.index(name) for name in names])
         gap = np.zeros(len(labels)) if at is None else self.states.difference(at, self.centre)
         gap[shown] = 0
         cut = self.matrix[np.ix_(shown, shown)]
@@ -70,64 +72,72 @@ class LevelSet(Frozen):
 def level_set(solution: LQRSolution, *, plant: Any = None) -> LevelSet:
     """An inner region of attraction for a stationary LQR, on its own model or on `plant`.
 
-    The level is 0 if P is no Lyapunov function even near the centre, as can happen with a heavy
-    discount, a state that costs nothing, or another plant.
+    The matrix is the Riccati solution. Where that does not fall even near the centre, as can
+    happen with a discount or another plant, it solves the closed loop's Lyapunov equation instead.
+    The level is 0 if the centre is not a stable equilibrium.
     """
     if not isinstance(solution, LQRSolution) or solution.times is not None:
         raise ModelError("A level set needs the solution of LQR for an infinite horizon.")
     problem, period = solution.problem, solution.period
     model = problem.model.replace(params=plant) if isinstance(plant, dict) else plant
     model = problem.model if plant is None else getattr(model, "model", model)
-    states, P, K = model.states, solution.riccati, solution.gain
+    states, controls, K = model.states, model.controls, solution.gain
     centre, rest = solution.states(0.0), solution.controls(0.0)
-    sizes, axes = np.linalg.eigh(P)
-    if sizes[0] <= 1e-13 * sizes[-1]:
-        return LevelSet(states, centre, P, 0.0, False)
+    P = _lyapunov_matrix(solution.closed_loop(model), solution.riccati, bool(period))
+    if P is None or unrest(model, centre, rest, 0.0):
+        return LevelSet(states, centre, solution.riccati, 0.0, False)
     # In y, the level sets are spheres.
-    y, to_state = ca.SX.sym("y", states.size), axes / np.sqrt(sizes)
-    gap = ca.DM(to_state) @ y
+    (sizes, axes), y = np.linalg.eigh(P), ca.SX.sym("y", states.size)
+    gap = ca.DM(axes / np.sqrt(sizes)) @ y
     wanted = rest - ca.DM(K) @ gap
-    moved = model
-    if period and not model.dt:
-        fastest = np.abs(np.log(np.abs(solution.poles) + 1e-9)).max()
-        moved = discretize(model, period, substeps=int(4 + 2 * fastest))
-
-    def change(u: ca.SX) -> ca.SX:
-        f = moved.dynamics(0, centre + gap, u, model.p, model.calm)
-        if not period:
-            return 2 * ca.bilin(P, gap, f)
-        after = states.difference(f, centre)
-        return ca.bilin(P, after, after) - ca.dot(y, y)
 
     def excess(u: ca.SX) -> ca.SX:
         s = model.symbols()._replace(t=0, x=centre + gap, u=u, p=problem.model.p, d=model.calm)
-        half_turns = gap[np.flatnonzero(states.periodic).tolist(), 0]
-        return ca.vertcat(stacked(path_rows(problem, s)), half_turns - np.pi, -half_turns - np.pi)
+        angles = gap[np.flatnonzero(states.periodic).tolist(), 0]
+        return ca.vertcat(stacked(path_rows(problem, s)), angles - np.pi, -angles - np.pi)
 
-    controls = model.controls
-    walls = ca.vertcat(excess(wanted), wanted - controls.hi, controls.lo - wanted)
-    bounded = np.isfinite(np.concatenate([controls.hi, controls.lo]))
-    walls = walls[
-        np.flatnonzero(np.append(np.ones(walls.numel() - len(bounded)), bounded)).tolist(), 0
-    ]
+    walls = [excess(wanted)]
+    walls += [wanted[j] - hi for j, hi in enumerate(controls.hi) if hi < np.inf]
+    walls += [lo - wanted[j] for j, lo in enumerate(controls.lo) if lo > -np.inf]
     f = model.dynamics(0, centre + gap, wanted, model.p, model.calm)
     # Between samples, a held control could carry the state over a wall unseen.
-    watched = moved is model or not excess(wanted).numel()
-    if watched and not model.noise and is_polynomial(ca.vertcat(f, walls), y, 1):
-        return LevelSet(states, centre, P, _linear_level(y, change(wanted), walls), True)
+    held = period and not model.dt
+    if not (held and walls[0].numel()) and is_polynomial(ca.vertcat(f, *walls), y, 1):
+        return LevelSet(states, centre, P, _linear_level(y, ca.vertcat(*walls)), not model.noise)
+
+    if held:
+        fastest = np.abs(np.linalg.eigvals(jacobians(model, centre, rest)[0])).max()
+        model = discretize(model, period, substeps=int(4 + fastest * period))
     u = controls.clip(wanted)
-    fails = ca.logic_not(ca.logic_all(ca.vertcat(change(u) < 0, excess(u) <= 0)))
+    f = model.dynamics(0, centre + gap, u, model.p, model.calm)
+    after = states.difference(f, centre)
+    change = ca.bilin(P, after, after) - ca.dot(y, y) if period else ca.bilin(P, gap, f)
+    fails = ca.logic_not(ca.logic_all(ca.vertcat(change < 0, excess(u) <= 0)))
     level = _sampled_radius(Formula([y], [fails]), np.sqrt(sizes[-1])) ** 2
     return LevelSet(states, centre, P, level, False)
 
 
-def _linear_level(y: ca.SX, change: ca.SX, walls: ca.SX) -> float:
-    """The largest |y|² within linear `walls` ≤ 0, if the quadratic `change` is negative."""
-    parts = [*ca.hessian(change, y), walls, ca.jacobian(walls, y)]
-    bend, slope, offsets, normals = (v.full() for v in ca.Function("at", [y], parts)(0))
-    greatest = np.linalg.eigvalsh(bend)[-1]
-    if greatest >= -1e-12 * np.abs(bend).max() or np.abs(slope).max() > 1e-9 * -greatest:
-        return 0.0
+def _lyapunov_matrix(A: np.ndarray, P: np.ndarray, discrete: bool) -> np.ndarray | None:
+    """P, or another positive matrix whose quadratic falls under A. None if A is not stable."""
+    from scipy.linalg import solve_continuous_lyapunov, solve_discrete_lyapunov
+
+    def falls(P: np.ndarray) -> bool:
+        loss = P - A.T @ P @ A if discrete else -(A.T @ P + P @ A)
+        return min(weakest(P)[0], weakest(loss)[0]) > 1e-10
+
+    if falls(P):
+        return P
+    poles = np.linalg.eigvals(A)
+    if (np.abs(poles) - 1 if discrete else poles.real / (np.abs(poles).max() or 1)).max() > -1e-9:
+        return None
+    loss = P if weakest(P)[0] > 1e-10 else np.eye(len(A))
+    P = solve_discrete_lyapunov(A.T, loss) if discrete else solve_continuous_lyapunov(A.T, -loss)
+    return P if falls(P := (P + P.T) / 2) else None
+
+
+def _linear_level(y: ca.SX, walls: ca.SX) -> float:
+    """The largest |y|² within linear `walls` ≤ 0."""
+    offsets, normals = (v.full() for v in ca.Function("at", [y], [walls, ca.jacobian(walls, y)])(0))
     with np.errstate(divide="ignore", invalid="ignore"):
         distances = np.maximum(-offsets.ravel(), 0) / np.linalg.norm(normals, axis=1)
     return float(np.fmin.reduce(distances, initial=np.inf) ** 2)

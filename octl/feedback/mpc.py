@@ -29,10 +29,11 @@ class MPC(Method):
     must end in `terminal_set`, comparisons of `t, x, p`. Plans never run past a finite horizon,
     and those that reach it meet `final` and pay the problem's own terminal cost, if it has one.
 
-    Constraints hold at the steps, and where possible between them. With `soft`, any that involves a state may be broken, at that
-    price for each unit at each step. A step is solved by warm-started iLQR to `tol`, and by IPOPT
-    if that fails. With `iterations`, a step instead takes at most that many iterations of iLQR
-    and applies what it has, converged or not. `guess` is for the first plan, as in `ILQR`.
+    Constraints hold at the steps, and where possible between them. With `soft`, any that involves
+    a state may be broken, at that price for each unit at each step. A step is solved to `tol` by
+    warm-started iLQR, and by IPOPT if that fails. With `iterations`, it instead takes at most that
+    many of iLQR and applies what it has; the first plan gets four times as many, from `guess` or
+    from several starts, as in `ILQR`.
     """
 
     dt: float | None
@@ -82,7 +83,7 @@ class MPC(Method):
             from octl.feedback.lqr import LQR
 
             free = model.replace(states=_unbounded(model.states))
-            for_ever = {"horizon": math.inf, "discount_rate": problem.discount_rate}
+            for_ever: dict[str, Any] = {"horizon": math.inf, "discount_rate": problem.discount_rate}
             given = solve(Problem(free, running_cost=problem.running_cost, **for_ever), LQR(dt=dt))
         if isinstance(value := getattr(given, "value", given), Value):
             given = lambda t, x: value(x, t)  # noqa: E731
@@ -119,11 +120,11 @@ class MPCSolution(Solution):
         """
         points, steps = read_starts(self.problem.model, starts), whole("steps", steps)
         controller = Controller(self.problem, self.window, self.settings)
-        inside = [
+        found = [
             not broken_at(self.problem, x, tol=1e-9) and controller.lasts(x, steps)
             for x in progress("Feasible starts", points.reshape(-1, points.shape[-1]))
         ]
-        inside = np.reshape(inside, points.shape[:-1])
+        inside = np.reshape(found, points.shape[:-1])
         return Region(self.problem.model.states, points, inside, "feasible starts")
 
     def plot(self, ax: Any = None) -> Any:

@@ -146,9 +146,9 @@ def backward(
     points, chain = np.empty((last + 1, n)), np.zeros((last + 1, w, w))
     # The model of the cost to go ends the shortcut's input, and opens its output.
     area = (w + 1) * w
-    given, found = _inputs(s, w, n - 1 + area), np.zeros(area + m + m * n + 2)
+    given, found = _inputs(s, w, n + 2 * m + area), np.zeros(area + m + m * n + 2)
     value, q, local = given[-area:].reshape((w + 1, w)), np.zeros((w + 1, w)), np.zeros((w + 1, w))
-    given[extra], quick = exactness, s.code[SHORTCUT, 0] != 0 and damping == 0 and caution == 0
+    given[extra], given[extra + 1], added = exactness, damping, extra + 2 + n
     bend, work, room = np.zeros((w, w)), np.zeros((m + 2, m)), np.zeros((2, m))
     row, costate, pull, total = np.zeros(w), np.zeros(n), np.zeros(n), np.zeros(n)
     for i in range(w):
@@ -163,9 +163,14 @@ def backward(
     evaluate((s.code[END_SLOPE, 0], s.code[END_SLOPE, 1]), at, value)
     fall = rounding = 0.0
     for k in range(count - 1, -1, -1):
-        if quick:
+        for j in range(m):
+            room[0, j], room[1, j] = s.lo[j] - u[k, j], s.hi[j] - u[k, j]
+            # Each control's own curvature gains a barrier's, and the damping times its slope.
+            given[added + j] = caution / (min(-room[0, j], room[1, j]) + 0.1 * s.reach[j]) ** 2
+            given[added + m + j] = (damping + 1e-14) / s.reach[j]
+        if s.code[SHORTCUT, 0]:
             for i in range(n):
-                given[i], given[extra + 1 + i] = x[k, i], x[k + 1, i]
+                given[i], given[extra + 2 + i] = x[k, i], x[k + 1, i]
             for j in range(m):
                 given[n + j] = u[k, j]
             given[w] = s.t + k * s.dt
@@ -173,7 +178,7 @@ def backward(
             served = abs(found[-2]) < math.inf
             for j in range(m):
                 step[k, j] = found[area + j]
-                served &= s.lo[j] <= u[k, j] + step[k, j] <= s.hi[j]
+                served &= room[0, j] <= step[k, j] <= room[1, j]
                 for i in range(n):
                     gains[k, j, i] = found[area + m + j * n + i]
             if served:
@@ -269,11 +274,8 @@ def backward(
                 q[i, j] += local[i, j]
 
         for j in range(m):
-            # In proportion to the control's own terms, so that units do not matter.
-            scale = abs(q[n + j, n + j]) + abs(q[w, n + j]) / s.reach[j]
-            q[n + j, n + j] += (damping + 1e-14) * scale + 1e-200
-            room[0, j], room[1, j] = s.lo[j] - u[k, j], s.hi[j] - u[k, j]
-            q[n + j, n + j] += caution / (min(-room[0, j], room[1, j]) + 0.1 * s.reach[j]) ** 2
+            q[n + j, n + j] += (damping + 1e-14) * abs(q[n + j, n + j]) + given[added + j]
+            q[n + j, n + j] += given[added + m + j] * abs(q[w, n + j]) + 1e-200
         fall += minimise(q, room, k, step, gains, value, work)
         if not abs(fall) < math.inf:
             return math.nan, 0.0

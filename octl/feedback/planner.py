@@ -15,7 +15,7 @@ from octl.feedback.conditions import final_limits
 from octl.feedback.descent import BASE, LEAST, MOST, MULTIPLIER, PENALTY, Descent
 from octl.feedback.expansion import Expansion
 from octl.feedback.guess import excitation, read_guess
-from octl.feedback.passes import SLOPE, VALUE, Stepping
+from octl.feedback.passes import Stepping
 from octl.feedback.plan import Plan
 from octl.feedback.refinement import integration_error, overshoots, refined
 
@@ -102,8 +102,9 @@ class Planner:
                 if not rival.merit < best.cost - 1e-3 * abs(best.cost):
                     continue
             plan = self._finished(rival, model, times)
-            if not plan.failure and (best.failure or plan.cost < best.cost):
-                best = plan
+            # Of two that were cut short, only without constraints is the cheaper the better.
+            if not plan.failure or not plan.terms.size:
+                best = min(best, plan, key=lambda p: (bool(p.failure), np.fmin(p.cost, np.inf)))
         return best
 
     def _comes_to_rest(self, plan: Plan, descent: Descent) -> bool:
@@ -111,7 +112,7 @@ class Planner:
         if plan.failure or plan.terms[:, MULTIPLIER].any():
             return False
         t, shared = plan.t[-2], descent.stepping.shared
-        rate = self.expansion.formulas[VALUE].point([*plan.x[-2], *plan.u[-1], t, t, *shared[1:]])
+        rate = self.expansion.value.point([*plan.x[-2], *plan.u[-1], t, t, *shared[1:]])
         length = len(plan.u) * (self.dt if self.continuous else 1)
         return abs(rate[-1]) * length < 0.1 * plan.cost
 
@@ -162,7 +163,7 @@ class Planner:
         lo, hi, shared = controls.lo, controls.hi, self._shared(model, start, times[0], None)
         rest = np.minimum(np.maximum(lo, 0), hi)
         at = [*start.tolist(), *rest.tolist(), times[0], *shared.tolist()]
-        local = self.expansion.formulas[SLOPE].point(at).reshape(-1, n + len(rest))
+        local = self.expansion.slope.point(at).reshape(-1, n + len(rest))
         local[~np.isfinite(local)] = 0
         drift, slope = local[-n - 1, :n] - (not self.continuous) * start, local[-n:]
         if drift.any():  # A quadrotor should begin by hovering.
@@ -229,7 +230,7 @@ class Planner:
         controls, e, scheme = model.controls, self.expansion, _RK4 if self.continuous else _MAP
         arrays = controls.lo, controls.hi, reach.copy(), model.states.periodic
         timing = float(shared[0]), float(self.dt), self.continuous, substeps, 1, len(e.path)
-        return Stepping(e.code, shared, *scheme, *arrays, *timing)
+        return Stepping._make((e.code, shared, *scheme, *arrays, *timing))
 
     def _worst(self, descent: Descent) -> str:
         residuals, s, e = descent.residuals()[1], descent.stepping, self.expansion

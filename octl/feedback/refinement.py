@@ -28,8 +28,8 @@ def overshoots(descent: Descent, expansion: Expansion, tol: float) -> bool:
     fine = math.lcm(s.substeps, 8 * s.checks)
     probe = _probe(descent, fine, fine)
     probe.roll(0.0, restart=True)
-    _, u, excess, path = probe.trial
-    excess = excess[: len(u) * fine * rows].reshape(-1, rows)
+    _, u, found, path = probe.trial
+    excess = found[: len(u) * fine * rows].reshape(-1, rows)
     # An equality cannot hold all through a step, and a soft constraint need not.
     hard = (descent.limits[:rows, LEAST] == 0) & np.isinf(descent.limits[:rows, MOST])
     excess[:fine, excess[0] > 2 * tol] = 0  # Nor can a start that is already outside.

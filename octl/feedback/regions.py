@@ -13,7 +13,8 @@ from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.core.simulate import simulate
 from octl.core.space import Space
-from octl.feedback.equilibria import cheapest_equilibrium
+from octl.core.timescale import rates
+from octl.feedback.equilibria import cheapest_equilibrium, model_of
 from octl.feedback.lyapunov import LevelSet, level_set
 from octl.feedback.regulator import LQRSolution
 from octl.plot import regions
@@ -64,7 +65,9 @@ class Region(Frozen):
         ax = regions.starts(points[..., shown], inside, names, self.title, ax)
         if self.level_set and len(shown) == 2:
             flat = points.reshape(-1, len(labels))
-            self.level_set.plot(*names, ax=ax, at=np.where(np.ptp(flat, axis=0), centre, flat[0]))
+            self.level_set.plot(
+                names[0], names[1], ax, at=np.where(np.ptp(flat, axis=0), centre, flat[0])
+            )
         return ax
 
 
@@ -74,7 +77,7 @@ def region_of_attraction(
     starts: Any,
     *,
     goal: Any = None,
-    duration: float = 20.0,
+    duration: float | None = None,
     tolerance: Any = None,
     plant: Any = None,
     dt: float | None = None,
@@ -83,21 +86,29 @@ def region_of_attraction(
     """An estimate, by simulation, of the starts from which `policy` brings the state to `goal`.
 
     `starts` is a `Grid`, an array (..., states), or name → values, which makes a lattice with the
-    other states at the goal. A start counts if its run breaks no constraint and, after
-    `duration`, lies within `tolerance` of the goal: by default 2% of the starts' range in each
-    state. `goal` is a state or some of its names; it defaults to an LQR's own, else to the
-    problem's `target` or `final`, else to its cheapest equilibrium. The rest is as in `simulate`.
+    other states at the goal. A start counts if its run breaks no constraint and, after `duration`,
+    lies within `tolerance` of the goal. By default those are twenty of the model's slowest time
+    constants, or the LQR's, and 2% of the starts' range in each state. `goal` is a state or some of
+    its names; it defaults to an LQR's own, else to the problem's `target` or `final`, else to its
+    cheapest equilibrium. The rest is as in `simulate`.
 
-    Given an LQR's solution for `policy`, the result also has its Lyapunov `level_set`.
+    Given a stationary LQR's solution for `policy`, the result also has its Lyapunov `level_set`.
     """
+    model, regulator = model_of(problem), isinstance(policy, LQRSolution)
+    states, stationary = model.states, regulator and policy.times is None
+    if duration is None:
+        duration = 20 * max(1 / (rates(model).slow or 1), policy.time_constant if stationary else 0)
     duration = positive("duration", duration)
-    problem = Problem(problem, horizon=duration) if isinstance(problem, Model) else problem
-    states, regulator = problem.model.states, isinstance(policy, LQRSolution)
+    if model.dt:
+        duration = math.ceil(duration / model.dt - 1e-9) * model.dt
+    problem = Problem(model, horizon=duration) if isinstance(problem, Model) else problem
     arrives = goal is None and not regulator and problem.target is not None
     if goal is None and not arrives:
         goal = policy.states(duration) if regulator else problem.final or None
         goal = cheapest_equilibrium(problem)[0] if goal is None else goal
-    lo, hi = problem.replace(horizon=math.inf, initial=goal, **_NO_END).initial_box
+    if goal is not None and not isinstance(goal, dict):
+        goal = dict(zip(states.labels, states.array(getattr(goal, "x", goal), "goal"), strict=True))
+    lo, hi = states.box(goal or {}, "goal")
     points = read_starts(problem.model, starts, np.clip(0, lo, hi))
     flat = points.reshape(-1, states.size)
     if tolerance is None:
@@ -106,8 +117,6 @@ def region_of_attraction(
     elif isinstance(tolerance, dict):
         tolerance = states.array(tolerance, "tolerance")
 
-    step = problem.model.dt
-    duration = math.ceil(duration / step - 1e-9) * step if step else duration
     target = problem.target if arrives else None
     judged = problem.replace(
         horizon=duration, running_cost=0, target=target, integrals=(), **_NO_END
@@ -117,11 +126,11 @@ def region_of_attraction(
     if arrives:
         ok &= ended < duration * (1 - 1e-9)
     else:
-        middle = np.where(np.isfinite(lo + np.where(np.isfinite(lo), hi, 0)), lo, 0)
+        middle = np.clip(0, lo, hi)
         final = middle + states.difference(final, middle)
         ok &= (np.abs(final - np.clip(final, lo, hi)) <= numbers("`tolerance`", tolerance)).all(-1)
     inner = None
-    if regulator and policy.times is None and dt in (None, policy.period):
+    if stationary and dt in (None, policy.period):
         inner = level_set(policy, plant=plant)
     return Region(states, points, ok.reshape(points.shape[:-1]), "converges in simulation", inner)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from octl.core.errors import ModelError
 from octl.core.method import Solution
+from octl.core.model import Model
 from octl.core.piecewise import Piecewise
 from octl.core.policy import Policy, Value
 from octl.core.problem import Problem
@@ -72,21 +73,34 @@ class LQRSolution(Solution):
     @property
     def poles(self) -> np.ndarray:
         """The eigenvalues of the linearised closed loop, or of its step if it is sampled."""
+        return np.linalg.eigvals(self.closed_loop())
+
+    @property
+    def time_constant(self) -> float:
+        """That of the closed loop's slowest mode, leaving out any that do not decay."""
+        poles = self.poles
+        rates = -np.log(np.abs(poles) + 1e-9) / self.period if self.period else -poles.real
+        decaying = rates[rates > 1e-6 * np.abs(rates).max()]
+        return 1 / decaying.min() if decaying.size else 1.0
+
+    def closed_loop(self, plant: Model | None = None) -> np.ndarray:
+        """A − BK for the design model or for `plant`, over one step if the loop is sampled."""
         if self.times is not None:
-            raise ModelError("These gains change with time, so the closed loop has no poles.")
-        model, n = self.problem.model, self.problem.model.states.size
+            raise ModelError("These gains change with time, so the closed loop has no one matrix.")
+        model = plant or self.problem.model
         F = np.hstack(jacobians(model, self.states(0.0), self.controls(0.0)))
         if self.period and not model.dt:
             F = sampled(F, np.eye(F.shape[1]), self.period, 0.0)[0]
-        return np.linalg.eigvals(F[:, :n] - F[:, n:] @ self.gain)
+        return F[:, : len(F)] - F[:, len(F) :] @ self.gain
 
     @cached_property
     def policy(self) -> Policy:
         model, free = self.problem.model, isinstance(self.problem.horizon, Free)
         curves = self.states, self.controls, self.gains
         horizon = float(self.costs.breaks[-1]) if free else None
-        settings = {"period": self.period, "horizon": horizon, "params": model.params}
-        return linear_policy(model, *curves, **settings)
+        return linear_policy(
+            model, *curves, period=self.period, horizon=horizon, params=model.params
+        )
 
     @cached_property
     def value(self) -> Value:
@@ -114,9 +128,5 @@ class LQRSolution(Solution):
         """Draw the closed loop from the problem's start, else from near x̄; return the axes."""
         lo, hi = self.problem.initial_box
         start = np.where(lo == hi, lo, np.clip(self.states(0.0) + 0.1, lo, hi))
-        duration = None
-        if self.times is None:
-            poles = self.poles
-            rates = -np.log(np.abs(poles) + 1e-9) / self.period if self.period else -poles.real
-            duration = 6 / max(rates.min(), 1e-2 * np.abs(rates).max())
+        duration = None if self.times is not None else 6 * self.time_constant
         return simulate(self.problem, self.policy, initial=start, duration=duration).plot(ax)

@@ -82,15 +82,16 @@ def backwards(
         return _integrated(local, start, end, terminal, tol)
     steps = math.ceil((end - start) / dt - 1e-6)
     require_memory(40 * steps * terminal.size, f"LQR over {steps:,} steps", "Use a larger `dt`.")
-    times, gains, costs = start + dt * np.arange(steps + 1), [], [terminal]
+    times, costs = start + dt * np.arange(steps + 1), [terminal]
+    gains: list[np.ndarray] = []
     for t in times[-2::-1]:
         if not gains or not local.steady:
             F, W, spread = stage(local, t, dt)
         A, B, Q, R, N = blocks(F, W)
         if weakest(R + B.T @ costs[-1] @ B)[0] < 1e-12:
             raise ModelError(
-                f"At t = {t:g} some control costs nothing, so no gain is best. Add a quadratic "
-                "term in it to the cost, or give one by LQR(R=...)."
+                f"At t = {t:g} the cost has no minimum in some control, so no gain is best. Add a "
+                "quadratic term in it to the cost, or give one by LQR(R=...)."
             )
         K, P = riccati_step(A, B, Q, R, costs[-1], N)
         P[-1, -1] += np.vdot(costs[-1], spread)
@@ -110,6 +111,8 @@ def _integrated(
     size = len(terminal)
 
     def gain_and_slope(t: float, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not np.abs(flat).max() < 1e40 * scale.max() ** 2:
+            raise _unbounded(t)
         F, W, spread = stage(local, t, None)
         P = flat.reshape(size, size)
         pushed = (P + P.T) / 2 @ F
@@ -133,26 +136,21 @@ def _integrated(
             atol=1e-6 * tol * np.outer(scale, scale).ravel(),
             max_step=np.inf if local.steady else (end - start) / 200,
             dense_output=True,
-            events=_blow_up(1e60 * scale.max() ** 2),
         )
-    if found.status or not np.isfinite(found.y).all():
-        raise SolveError(
-            f"The cost to go has no limit before t = {end - found.t[-1]:.4g}: the cost has no "
-            "minimum, or an unstable mode is out of the controls' reach."
-        )
+    if found.status:
+        raise _unbounded(end - found.t[-1])
     breaks = np.unique(end - found.t)
     times = breaks[:-1, None] + np.diff(breaks)[:, None] * _NODES
     costs = found.sol(end - times.ravel()).T
     gains = np.array([gain_and_slope(*at)[0] for at in zip(times.ravel(), costs, strict=True)])
     nodes = [_NODES] * len(times)
     return Schedule(
-        *(Piecewise.through(breaks, nodes, a.reshape(*times.shape, -1)) for a in (gains, costs))
+        *(Piecewise.through(breaks, nodes, np.split(a, len(times))) for a in (gains, costs))
     )
 
 
-def _blow_up(limit: float) -> object:
-    def event(_: float, flat: np.ndarray) -> float:
-        return limit - np.abs(flat).max()
-
-    event.terminal = True  # type: ignore[attr-defined]
-    return event
+def _unbounded(t: float) -> SolveError:
+    return SolveError(
+        f"The cost to go has no limit before t = {t:.4g}: the cost has no minimum, or an unstable "
+        "mode is out of the controls' reach."
+    )

@@ -41,7 +41,7 @@ def ellipse(
     label: str,
     ax: "Axes | None",
 ) -> "Axes":
-    """The curve (p − centre)ᵀ matrix (p − centre) = level. Axes that hold a map keep their limits."""
+    """The curve (p − centre)ᵀ matrix (p − centre) = level."""
     ax, curve = axes(ax), np.empty((0, 2))
     if 0 < level < np.inf:
         turn = np.linspace(0, 2 * np.pi, 200)
@@ -50,8 +50,7 @@ def ellipse(
         curve = centre + circle * np.sqrt(level / sizes) @ directions.T
     else:
         label += ": everywhere" if level > 0 else ": empty"
-    fits = not ax.collections
-    ax.plot(*curve.T, color=_CURVE, label=plain(label), scalex=fits, scaley=fits)
+    ax.plot(*curve.T, color=_CURVE, label=plain(label))
     ax.set(xlabel=plain(names[0]), ylabel=plain(names[1]))
     _legend(ax)
     return ax

@@ -11,7 +11,7 @@ DO_MPC, CROCODDYL = ("do-mpc==5.1.2",), ("crocoddyl==3.2.1",)
 DT, WEIGHTS, EFFORT = 0.05, np.array([1, 0.1, 5, 0.1]), 0.05
 # A closed loop of cart-pole MPC: its steps, the window, and limits on the force and the cart.
 STEPS, WINDOW, FORCE, RAIL = 80, 40, 15, 1.0
-HANGING, TILTED = np.array([0, 0, 3.0, 0]), np.array([0.5, 0, 0.6, 0])
+HANGING, TILTED = np.array([0, 0, 3.0, 0]), np.array([-0.3, 0, 0.4, 0])
 
 
 def cart_pole(x, u, lib=np):
@@ -108,7 +108,7 @@ def do_mpc_mpc(start, warm):
 def octl_ilqr():
     import octl
 
-    problem, method = octl_problem(TILTED, 100), octl.ILQR(DT, guess=np.zeros((100, 1)))
+    problem, method = octl_problem(HANGING, WINDOW), octl.ILQR(DT, guess=np.zeros((WINDOW, 1)))
     return lambda: octl.solve(problem, method).cost, off(PLAN_COST)
 
 
@@ -156,7 +156,7 @@ def crocoddyl_in_python():
                 data.Lu, data.Luu = 2 * EFFORT * u, np.array([[2 * EFFORT]])
 
     running, terminal = CartPole(1), CartPole(10)
-    problem = crocoddyl.ShootingProblem(TILTED, [running] * 100, terminal)
+    problem = crocoddyl.ShootingProblem(HANGING, [running] * WINDOW, terminal)
     return crocoddyl_solve(crocoddyl, problem, (running, terminal)), off(PLAN_COST)
 
 
@@ -203,9 +203,9 @@ def crocoddyl_unicycle(steps):
 
 
 # As the peers find them.
-LOOP_COSTS = {3.0: 1, 0.6: 1}
-PLAN_COST = 1
-UNICYCLE_COSTS = {20: 1, 200: 1}
+LOOP_COSTS = {3.0: 872.610099, 0.4: 32.2855543}
+PLAN_COST = 527.46141577
+UNICYCLE_COSTS = {20: 249.560897931, 100: 250.039319973, 200: 250.104608347}
 
 RACES = [
     *(

@@ -140,7 +140,7 @@ def test_a_guess_chooses_the_local_minimum(kind):
 
 def test_failure_is_explained_and_carries_the_last_iterate():
     short = effort(slider(a=Real(-1, 1)), horizon=1.5, initial=[0, 0], final=[1, 0])
-    with pytest.raises(octl.SolveError, match="no way to meet.*final x.*t = 1.5") as caught:
+    with pytest.raises(octl.SolveError, match=r"no way to meet.*final x.*t = 1.5") as caught:
         solve(short, ILQR(0.05))
     assert 0.5 < caught.value.last["x"][-1] < 1
     with pytest.raises(octl.SolveError, match="after 3 iterations"):

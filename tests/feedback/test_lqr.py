@@ -136,6 +136,12 @@ def test_faults_are_named(problem, method, message):
         solve(problem, method)
 
 
+def test_a_cost_with_no_minimum_is_reported():
+    problem = linear([[0]], [[1]], [[1]], [[1]], horizon=10, terminal_cost=lambda x: -5 * x @ x)
+    with pytest.raises(octl.SolveError, match=r"no limit before t = 9\.797"):  # 10 − atanh(1/5)
+        solve(problem, LQR())
+
+
 def test_state_constraints_are_never_passed_over_in_silence():
     problem = Problem(
         slider(v=Real(-1, 1)), running_cost=lambda x, u: x @ x + u @ u, horizon=np.inf
@@ -144,7 +150,7 @@ def test_state_constraints_are_never_passed_over_in_silence():
         solve(problem, LQR())
     near = solve(problem.replace(initial=[1, 0]), LQR([0, 0]))
     assert "bounds on states" in near.caveats[0]
-    with pytest.raises(octl.UnsupportedError, match="cannot enforce.*v"):
+    with pytest.raises(octl.UnsupportedError, match=r"cannot enforce.*v"):
         solve(problem.replace(initial=[9, 0]), LQR([0, 0]))
 
 
