@@ -10,7 +10,7 @@ from .guarantees import Errors, ExpectedTD, errors, expected_td, regret, safe_ac
 from .history import Checkpoint, History
 from .learner import Learned, Learner
 from .log import Log
-from .model_based import ModelBased
+from .model_based import GaussianProcess, ModelBased, Neural, Polynomial
 from .tabular.counting import UCBVI, CountedModel, DynaQ, PosteriorSampling
 from .tabular.method import LearnedTable
 from .tabular.model_free import QLearning, Sarsa

@@ -103,6 +103,11 @@ def episode_for(discount: float, states: int) -> int:
     return max(round(3 / (1 - discount)), 100) if discount < 1 else 1000 + 10 * states
 
 
+def span_for(discount: float, episode: int) -> float:
+    """The most discounted steps that can follow a state. Cutting an episode does not lessen it."""
+    return 1 / (1 - discount) if discount < 1 else float(max(episode, 1000))
+
+
 def fraction(name: str, value: Any, *, zero: bool = False) -> float:
     """`value` as a float in (0, 1], or with `zero`, in [0, 1]."""
     if (number := positive(name, value, zero=zero)) > 1:

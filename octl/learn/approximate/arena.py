@@ -1,6 +1,5 @@
 """One view of every source of transitions, for learners that approximate."""
 
-import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +14,7 @@ from octl.core.progress import progress
 from octl.core.space import Space
 from octl.learn.approximate.features import Basis, Frame, basis_for
 from octl.learn.approximate.fits import Fit
-from octl.learn.explorer import Explorer
+from octl.learn.explorer import Explorer, span_for
 from octl.learn.log import Log
 from octl.learn.source import Source, Transition
 from octl.learn.tabular.cells import DiscreteCells, MDPCells
@@ -44,7 +43,7 @@ class Arena:
         self.discount = settings.discount_given((self.cells or self.source).discount)
         self.choices = settings.choices(self.source)
         self.limit = settings.episode_steps or (self.cells or self.source).episode or 1000
-        self.span = min(1 / (1 - self.discount) if self.discount < 1 else math.inf, self.limit)
+        self.span = span_for(self.discount, self.limit)
         self._age, self._steps = 0, settings.steps
         self.box = self._find_box()
 
@@ -60,8 +59,7 @@ class Arena:
 
     def restart(self, seed: int) -> None:
         """Begin an episode, from the same state for the same `seed` if the source allows."""
-        self.source._seed = seed
-        self.source.reset()
+        self.source.reset(seed)
         self._age = 0
 
     def stages(self, stops: list[int]) -> Iterator[int]:

@@ -39,8 +39,11 @@ class Frame(NamedTuple):
 class Basis:
     """`size` features. `terms(x)` lists them all, or gives (indices, values) of those not zero.
 
-    A least-squares fit to them adds `ridge` times the median of the Gram matrix's diagonal.
+    A least-squares fit to them adds `ridge` times the mean of the Gram matrix's diagonal, but
+    spares the last `free` features.
     """
+
+    free = 0
 
     def __init__(
         self, states: int, terms: Callable[[ca.SX], Any], ridge: float, size: int = 0
@@ -198,19 +201,16 @@ class Kernel(Features):
 class _KernelBasis(Basis):
     """Its formula is long, and slow to compile, so numbers go through matrix products."""
 
-    # The trend is scaled up, which spares it from the ridge.
-    _TREND = 100
-
     def __init__(self, box: Frame, rows: np.ndarray) -> None:
         self._box, self._rows = box, rows
         self._pairs = np.triu_indices(rows.shape[1] - 1)
         self.sparse, self.ridge, self.size = False, 1e-3, len(rows) + len(self._pairs[0])
-        self._all = np.arange(self.size)
+        self._all, self.free = np.arange(self.size), len(self._pairs[0])
 
     def formula(self, x: ca.SX) -> ca.SX:  # type: ignore[override]
         e = self._box.symbolic(x)
         bumps = ca.exp(ca.DM(self._rows) @ ca.vertcat(e, 1, ca.sumsqr(e)))
-        return ca.vertcat(bumps, self._TREND * _monomials(e, 2))
+        return ca.vertcat(bumps, _monomials(e, 2))
 
     def at(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._all, self.matrix(x[None])[0]
@@ -220,7 +220,7 @@ class _KernelBasis(Basis):
         e, one, (i, j) = self._box(x), np.ones((len(x), 1)), self._pairs
         exponents = np.hstack([e, one, (e * e).sum(axis=1, keepdims=True)]) @ self._rows.T
         e = np.hstack([one, e])
-        return np.hstack([np.exp(np.maximum(exponents, -50)), self._TREND * e[:, i] * e[:, j]])
+        return np.hstack([np.exp(np.maximum(exponents, -50)), e[:, i] * e[:, j]])
 
 
 def basis_for(

@@ -17,7 +17,7 @@ from octl.native import Table
 
 _MOST_FACTORED = 2500
 # The samples' worth of evidence that moves a weight: one common to all actions, and one's own.
-_COMMON, _OWN = 0.5, 10
+_COMMON, _OWN = 0.05, 1
 
 
 class Fit:
@@ -80,10 +80,10 @@ class LinearFit(Fit):
 
     def study(self, design: Any, groups: Sequence[np.ndarray], prior: float = 0) -> None:
         super().study(design, groups)
-        ridge, self._design, self._common = self.basis.ridge, design, np.zeros(self.basis.size)
-        pooled = ridge and len(groups) > 1
-        self._shared = _solver(design, ridge, _COMMON) if pooled else None
-        self._solvers = [_solver(part, ridge, _OWN if pooled else prior) for part in self._designs]
+        basis, self._design, self._common = self.basis, design, np.zeros(self.basis.size)
+        pooled = basis.ridge and len(groups) > 1
+        self._shared = _solver(design, basis, _COMMON) if pooled else None
+        self._solvers = [_solver(part, basis, _OWN if pooled else prior) for part in self._designs]
 
     def fit(self, y: np.ndarray) -> None:
         offset = y.mean() if self.basis.ridge else 0
@@ -93,8 +93,10 @@ class LinearFit(Fit):
             self._common = self._shared(rest, self._common)
             rest -= self._design @ self._common
         for k, rows in enumerate(self._groups):
-            self.offsets[0, k] = offset if len(rows) else y.min()
-            self.weights[:, k] = self._solvers[k](rest[rows], self.weights[:, k]) + self._common
+            own = rest[rows].mean() if self._shared and len(rows) else 0
+            self.offsets[0, k] = offset + own if len(rows) else y.min()
+            self.weights[:, k] = self._solvers[k](rest[rows] - own, self.weights[:, k])
+        self.weights += self._common[:, None]
 
     def predict(self, design: Any) -> np.ndarray:
         return design @ self.weights + self.offsets
@@ -224,27 +226,24 @@ def fit_for(
     return LinearFit(basis_for(approximator, states, box, sample, count), outputs)
 
 
-def _solver(design: Any, ridge: float, prior: float) -> Any:
-    """(targets, a first guess) → the weights that fit best, for one design."""
+def _solver(design: Any, basis: Basis, prior: float) -> Any:
+    """(targets, a first guess) → the best weights, given `prior` samples' evidence for zeros."""
     rows, size = design.shape
     if not rows:
         return lambda y, guess: 0
-    if not ridge and not sparse.issparse(design):
+    if not basis.ridge and not sparse.issparse(design):
         inverse = np.linalg.pinv(design)
         return lambda y, guess: inverse @ y
     transposed = design.T.tocsr() if sparse.issparse(design) else design.T
     gram = transposed @ design
     diagonal = gram.diagonal()
-    met = diagonal[diagonal > 0]
-    shift = max(ridge, prior * len(met) / rows, 1e-14) * np.median(met)
+    shift = np.full(size, basis.ridge * diagonal[: size - basis.free].mean())
+    shift[size - basis.free :] *= 1e-4
+    shift += max(prior * diagonal.sum() / rows, 1e-13 * diagonal.max())
     if size <= _MOST_FACTORED or not sparse.issparse(gram):
-        dense = gram.toarray() if sparse.issparse(gram) else gram
-        factor = linalg.cho_factor(dense + max(shift, 1e-13 * diagonal.max()) * np.eye(size))
+        factor = linalg.cho_factor(np.diag(shift) + gram)
         return lambda y, guess: linalg.cho_solve(factor, transposed @ y, check_finite=False)
     from scipy.sparse.linalg import cg
 
-    gram, scaling = (
-        gram + shift * sparse.eye_array(size),
-        sparse.diags_array(1 / (diagonal + shift)),
-    )
+    gram, scaling = gram + sparse.diags_array(shift), sparse.diags_array(1 / (diagonal + shift))
     return lambda y, guess: cg(gram, transposed @ y, guess, rtol=1e-8, maxiter=15, M=scaling)[0]

@@ -28,7 +28,7 @@ class FittedQ(Explorer):
     angles as a cosine and a sine. Data are gathered ε-greedily, in `rounds` that grow in length.
     A `Log` is used whole, and each of its actions counts as the nearest of `actions`.
     Between rounds, seldom visited places earn a bonus, and a random action is held for a while.
-    The last round takes up to `iterations` fits, by default 2/(1 − γ); the others, a quarter.
+    The last round takes up to `iterations` fits, by default 2/(1 − γ) up to 1,000; the others, a quarter.
     Raises SolveError, whose `last` holds the history, if the estimates diverge.
     """
 
@@ -53,12 +53,16 @@ class FittedQ(Explorer):
         watch, fit, log, batches = Watch(self, arena.span), None, arena.log, []
         usual = None if arena.count else Radial() if len(arena.box.lo) <= 4 else Kernel()
         approximator = usual if self.approximator is None else self.approximator
-        iterations = self.iterations or math.ceil(2 * arena.span)
+        iterations = self.iterations or math.ceil(2 * min(arena.span, max(arena.limit, 100), 500))
         stops = [len(log)] if log else checkpoint_times(self.steps, self.rounds)
         for stop in arena.stages(stops):
             batches.append(self._logged(arena, log) if log else self._gather(arena, fit, stop))
             x, taken, rewards, after, ended = map(np.concatenate, zip(*batches, strict=True))
-            q = np.zeros((len(x), 1)) if fit is None else fit(after)
+            q = (
+                np.zeros((len(x), 1))
+                if fit is None
+                else np.clip(fit(after), -watch.bound, watch.bound)
+            )
             outputs, last = len(arena.choices), stop == stops[-1]
             if fit is None or isinstance(approximator, Kernel):
                 where = arena.source.states, arena.box, x, arena.count

@@ -84,7 +84,7 @@ class FittedValueIteration(Explorer):
         span = 1 / (1 - gamma) if gamma < 1 else episode_for(gamma, count)
         watch, cells = Watch(self, span, np.abs(values).max()), Numbers(mdp.state_labels)
         reward = np.abs(mdp.rewards[mdp.allowed & ~mdp.terminal[:, None]]).max(initial=0)
-        most, changes = self.iterations or math.ceil(30 * span), []
+        most, changes = self.iterations or max(math.ceil(30 * span), 1000), []
         marks, tol = checkpoint_times(most), self.tol or 1e-6
         for k in progress("Fitting", range(1, most + 1)):
             fit.fit(backup(mdp, values))

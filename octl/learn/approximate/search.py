@@ -227,7 +227,7 @@ class PolicyGradient(_Search):
                 stacked = (
                     sparse.vstack(designs, "csr") if sparse.issparse(here) else np.vstack(designs)
                 )
-                critic.study(stacked, [np.arange(stacked.shape[0])], prior=0.5 * (not arena.count))
+                critic.study(stacked, [np.arange(stacked.shape[0])], prior=0.05 * (not arena.count))
                 critic.fit(np.concatenate(targets))
                 gains -= gains.mean()
             if 2 * len(x) >= min(self.batch, self.steps):

@@ -53,7 +53,7 @@ class _Counting(_Modelling):
     def _agent(self, feed: "Feed") -> Any:
         return _counts(feed, 0.0, self.reward_range)
 
-    def _with_room(self, agent: Any, until: int, feed: "Feed") -> Any:
+    def _readied(self, agent: Any, until: int, feed: "Feed") -> Any:
         return _grown(agent, until - feed.samples)
 
     def _rethink(self, agent: Any, feed: "Feed", rng: np.random.Generator) -> int:
@@ -194,7 +194,7 @@ class DynaQ(_Modelling):
         queue = np.zeros(rows, np.int64), np.full(rows, -1), np.zeros(rows), np.zeros(1, np.int64)
         return DynaAgent(model, self.planning, bool(self.prioritised), *queue)
 
-    def _with_room(self, agent: Any, until: int, feed: "Feed") -> Any:
+    def _readied(self, agent: Any, until: int, feed: "Feed") -> Any:
         return agent._replace(model=_grown(agent.model, until - feed.samples))
 
     def _estimate(self, agent: Any, feed: "Feed") -> tuple[np.ndarray, np.ndarray, MDP | None]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from octl.core.checks import require_memory
 from octl.core.errors import ModelError, SolveError, UnsupportedError
-from octl.learn.explorer import episode_for
+from octl.learn.explorer import episode_for, span_for
 from octl.learn.history import Checkpoint, History
 from octl.learn.log import Log
 from octl.learn.tabular.loops import Chain, Walker, replay, walk
@@ -21,7 +21,7 @@ _MOST_RECORDS = 200_000
 
 class Feed:
     """All that a learner is told: the sizes, `allowed` (stages, states, actions), the discount
-    and the horizon. An episode is cut short after `episode_steps`.
+    and the horizon. An episode is cut short after `episode_steps`; `ends` counts those that were not.
     """
 
     def __init__(
@@ -31,13 +31,17 @@ class Feed:
         _, self.states, self.actions = allowed.shape
         if horizon and episode_steps not in (None, horizon):
             raise ModelError(f"An episode lasts the horizon, {horizon}. Leave out `episode_steps`.")
-        lifetime = 1 / (1 - discount) if discount < 1 else math.inf
         self.episode_steps = horizon or episode_steps or episode_for(discount, self.states)
-        self.span = float(min(lifetime, self.episode_steps))
+        self.span = min(span_for(discount, self.episode_steps), float(horizon or math.inf))
         self.stride = self.states if horizon else 0
-        self.samples = self.violations = 0
+        self.samples = self.violations = self.ends = 0
         # Columns: samples, return, violations, episodes.
         self._records, self._kept, self._episodes = [np.empty((0, 4))], 0, 0
+
+    @property
+    def future(self) -> float:
+        """The most discounted steps likely to follow a state, going by the ends seen."""
+        return min(self.span, 3 * self.samples / self.ends) if self.ends else self.span
 
     def table(self, initial: float) -> np.ndarray:
         """A new table of estimates, (rows, actions)."""
@@ -121,7 +125,7 @@ class MDPFeed(Feed):
         self._idle = self._idle + used if self._walker.samples == self.samples else 0
         if self._idle > 4 * _BLOCK:
             raise SolveError("From every initial state, every action risks a value of −inf.")
-        self._noise = self._noise[used:]
+        self._noise, self.ends = self._noise[used:], self._walker.ends
         self.samples, self.violations = self._walker.samples, self._walker.violations
         if episodes:
             self._record(self._buffer[:episodes])
@@ -171,7 +175,7 @@ class CellFeed(Feed):
                 state, reward, ended, cut, violated = self._cells.step(self._action)
                 self.violations += violated or bool(self._unsafe[state])
                 self.samples, self._age = self.samples + 1, self._age + 1
-                self._earned += reward
+                self._earned, self.ends = self._earned + reward, self.ends + ended
             after = self._age * self.stride + state
             move = self._row, self._action, reward, after, ended
             rate = epsilon[0] + epsilon[1] * self.samples
@@ -214,7 +218,10 @@ class LogFeed(Feed):
             self._order = self._rng.permuted(passes, axis=1).ravel()
         order, self._order = np.split(self._order, [stop - self.samples])
         replay(agent, self._moves, self._rewards, order)
-        self.samples += len(order)
+        self.samples, self.ends = (
+            self.samples + len(order),
+            self.ends + int(self._moves[order, 3].sum()),
+        )
         return False
 
 

@@ -36,6 +36,7 @@ class Walker(NamedTuple):
     age: int = 0
     samples: int = 0
     violations: int = 0
+    ends: int = 0
     earned: float = 0.0
 
 
@@ -67,7 +68,7 @@ def walk(
     Each start or step takes a row of `noise`, and each episode fills a row of `records`; their
     counts are returned. ε is `epsilon[0] + epsilon[1] × samples`.
     """
-    state, action, age, samples, violations, earned = walker
+    state, action, age, samples, violations, ends, earned = walker
     used = episodes = 0
     while used < len(noise) and samples < stop:
         if action < 0:
@@ -87,7 +88,7 @@ def walk(
                 outcome & 1 == 1,
                 violations + (outcome >> 1 & 1),
             )
-            age, samples, earned = age + 1, samples + 1, earned + reward
+            age, samples, ends, earned = age + 1, samples + 1, ends + ended, earned + reward
         after, over = age * chain.stride + state, age == chain.episode_steps
         if over and chain.stride and not ended:
             # The final value is seen on arrival, like a reward.
@@ -102,7 +103,7 @@ def walk(
             records[episodes, 2], episodes, action, age = violations, episodes + 1, -1, 0
             if samples >= pause:
                 break
-    return Walker(state, action, age, samples, violations, earned), used, episodes
+    return Walker(state, action, age, samples, violations, ends, earned), used, episodes
 
 
 @jit

@@ -101,7 +101,7 @@ class Tabular(Explorer):
                     if resting and feed.samples >= due:
                         due = self._rethink(agent, feed, rng)
                     until = min(stop, feed.samples + BATCH, stop if feed.horizon else due)
-                    agent = self._with_room(agent, until, feed)
+                    agent = self._readied(agent, until, feed)
                     q = getattr(agent, "model", agent).q
                     resting = feed.run(agent, q, until, due, epsilon) or not feed.horizon
                     bar.update(feed.samples - bar.n)
@@ -124,7 +124,8 @@ class Tabular(Explorer):
         """
         return 2**62
 
-    def _with_room(self, agent: Any, until: int, feed: "Feed") -> Any:
+    def _readied(self, agent: Any, until: int, feed: "Feed") -> Any:
+        """The agent to feed next, up to `until` samples."""
         return agent
 
     def _estimate(self, agent: Any, feed: "Feed") -> tuple[np.ndarray, np.ndarray, MDP | None]:
@@ -136,6 +137,7 @@ class Tabular(Explorer):
         q, actions, model = self._estimate(agent, feed)
         shape = len(actions), feed.states, feed.actions
         allowed = np.broadcast_to(feed.allowed, shape)
+        q[: len(actions)][~allowed] = -np.inf
         stuck = ~np.take_along_axis(allowed, actions[..., None], 2)[..., 0]
         actions[stuck] = allowed[stuck].argmax(axis=1)
         if isinstance(statement, MDP):

@@ -32,6 +32,10 @@ class _Incremental(Tabular):
             self._set(step_size=fraction("step_size", self.step_size))
         self._set(initial=starting_value(self.initial))
 
+    def _readied(self, agent: Any, until: int, feed: "Feed") -> Any:
+        # Traces carry news 1/(1 − λ) steps at a time, so smaller steps keep up with it.
+        return agent._replace(span=max(feed.future * (1 - getattr(self, "trace_decay", 0)), 1.0))
+
     def _tables(self, feed: "Feed") -> tuple[np.ndarray, np.ndarray, float, float]:
         q = feed.table(self.initial)
         return q, np.zeros(q.shape, np.int64), feed.discount, self.step_size or 0.0
@@ -41,7 +45,7 @@ class QLearning(_Incremental):
     """Q(s, a) ← Q(s, a) + α (r + γ max Q(s′, ·) − Q(s, a)), from Q = `initial`.
 
     α is `step_size`. By default it is (L + 1)/(L + n) at the nth visit, where L is the lesser of
-    1/(1 − γ) and an episode's length; this converges, as a constant does not. On a `Log`, `steps`
+    1/(1 − γ) and thrice the mean steps to an end; this converges, as a constant does not. On a `Log`, `steps`
     counts updates, in shuffled passes. See `Tabular` for the other settings.
     """
 
@@ -75,9 +79,7 @@ class Sarsa(_Incremental):
         lasts = math.inf if fade == 1 else math.log(_FAINT, fade) if fade else 1
         ring = 2 ** math.ceil(math.log2(max(min(lasts, feed.episode_steps, self.steps), 1)))
         memory = (np.zeros(shape, np.int64) for shape in ((ring, 2), tables[0].shape, 2))
-        # Traces carry news 1/(1 − λ) steps at a time, so smaller steps keep up with it.
-        span = max(feed.span * (1 - self.trace_decay), 1.0)
-        return SarsaAgent(*tables, span, fade, *memory)
+        return SarsaAgent(*tables, feed.span, fade, *memory)
 
 
 def starting_value(initial: Any) -> float:
