@@ -11,7 +11,7 @@ from octl.core.errors import SolveError
 from octl.core.features import Feature
 from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
-from octl.hjb.interpolant import filled
+from octl.hjb.continuation import filled
 from octl.hjb.level import Patch, Setting
 from octl.hjb.resample import halved, resample
 from octl.hjb.solver import Solver
@@ -66,12 +66,12 @@ def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -
         return zoom(solver.equation, grid, setting)
 
     def solved(grid: Grid, setting: Setting = setting) -> np.ndarray:
-        level = solver.values(grid, setting, patches(half if grid is wide else grid))[0]
-        return filled(level.values.astype(float), grid, ~level.rules.feasible_nodes())
+        answer = solver.attempt(grid, setting, patches(half if grid is wide else grid))
+        return filled(answer.values.astype(float), grid, answer.lost)
 
     if halved(half).size == half.size:
         return Accuracy(None, edge_dependent)
-    fine = filled(np.where(lost, setting.charge * (2 - rules.compulsory), values), grid, blocked)
+    fine = filled(np.where(lost, setting.charge * (2 - rules.compulsory), values), grid, lost)
     here, coarse = resample(fine, grid, half), solved(half)
     free = coarse
     if wide.shape != half.shape or setting.controls.open.any():

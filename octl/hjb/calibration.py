@@ -51,10 +51,15 @@ def _ranged(solver: Solver, setting: Setting) -> Setting:
         return _trial(solver, setting._replace(controls=controls, reflects=True))
 
     def differ(a: np.ndarray, b: np.ndarray) -> bool:
-        counted = np.minimum(a, b) < setting.charge / 4
-        return bool(np.abs(a - b)[counted].sum() > _UNFELT * np.abs(b[counted]).sum())
+        counted = np.minimum(a, b) < setting.charge / 2
+        if not counted.any():
+            return False
+        # Beside a constraint any range binds too, so there only most of the nodes need agree.
+        gaps = np.abs(a - b)[counted]
+        gap = np.quantile(gaps, 0.6) if solver.rules.feasible else gaps.mean()
+        return bool(gap > _UNFELT * np.abs(b[counted]).mean())
 
-    controls, walled = setting.controls, solver.rules.feasible is not None
+    controls = setting.controls
     values = trial(controls)
     ranges = [controls]
     # A range stays three times as wide as the coarse grid needs, since a fine one sees more.
@@ -68,9 +73,7 @@ def _ranged(solver: Solver, setting: Setting) -> Setting:
         wider = controls.widened(controls.open)
         before, values = values, trial(wider)
         if not differ(before, values):
-            return setting._replace(controls=controls if attempt == 0 and not walled else wider)
-        if walled and attempt == 1:
-            return setting._replace(controls=wider)
+            return setting._replace(controls=wider if attempt else controls)
         controls = wider
     names = np.array(controls.space.labels)[controls.open.any(axis=0)]
     raise SolveError(

@@ -159,6 +159,11 @@ class Equation:
         return lower
 
     @cached_property
+    def doomed(self) -> "Equation":
+        """The same with `doom`."""
+        return Equation(self.rules, self.order, self.edge, doom=True)
+
+    @cached_property
     def motion(self) -> Formula:
         """(t, x, u, d, one over the spacing, p) → the pace, f, the variances, and ℓ."""
         t, x, *_ = self.rules.model.symbols()

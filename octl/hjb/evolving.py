@@ -15,28 +15,26 @@ from octl.hjb.slices import Slices
 _FEWEST, _FEWEST_VARYING = 64, 512
 
 
-def evolve(level: Level, memory: float) -> np.ndarray:
-    """Take `level.values` to t = 0, and return extended slices of them in about `memory` bytes."""
-    rules, horizon = level.rules, level.rules.probe.horizon
+def evolve(level: Level, memory: float, like: Level | None = None) -> np.ndarray:
+    """Take `level.values` to t = 0, and return extended slices of them in about `memory` bytes.
+
+    The steps and slices are those that suit the level `like`, if given.
+    """
+    rules, horizon, like = level.rules, level.rules.probe.horizon, like or level
     varying = Feature.TIME_VARYING in rules.problem.features
+    slowest = (_FEWEST_VARYING if varying else _FEWEST) / horizon
 
     @cache
     def longest(t: float) -> float:
-        pace = level.motion(t=t).pace.max() + level.rate
-        return 1 / max(
-            pace / level.setting.cfl, (_FEWEST_VARYING if varying else _FEWEST) / horizon
-        )
+        return 1 / max((like.motion(t=t).pace.max() + like.rate) / like.cfl, slowest)
 
-    dt = longest(horizon)
-    slices = Slices(
-        extended_shape(level.grid), horizon, round(horizon / dt / 2), level.values.dtype, memory
-    )
+    dt, shape = longest(horizon), extended_shape(level.grid)
+    slices = Slices(shape, horizon, round(horizon / dt / 2), like.setting.dtype, memory)
     if not level.equation.doom:
         level.values[...] = rules.terminal_costs(horizon)
     level.impose(horizon)
     slices.data[0] = level.extended(level.values, horizon)
-    intervals = list(pairwise(slices.times))
-    for k, (t, until) in enumerate(progress("HJB", intervals), start=1):
+    for k, (t, until) in enumerate(progress("HJB", list(pairwise(slices.times))), start=1):
         if varying:
             dt = min(map(longest, np.linspace(t, until, 2 + int(32 * (t - until) / horizon))))
         level.stepper.advance(t, until, dt)

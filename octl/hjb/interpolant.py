@@ -10,6 +10,7 @@ import casadi as ca
 import numpy as np
 
 from octl.core.grid import Grid
+from octl.hjb.continuation import filled
 from octl.hjb.differences import guarded
 from octl.hjb.slices import locate
 from octl.native import Table
@@ -27,8 +28,7 @@ def extend(values: np.ndarray, grid: Grid, blocked: np.ndarray | None = None) ->
     The `blocked` nodes beside the others are extrapolated too, so that they do not leak.
     """
     result = np.zeros(extended_shape(grid), values.dtype)
-    inner = tuple(slice(_MARGIN, _MARGIN + n) for n in grid.shape)
-    result[inner] = values if blocked is None else filled(values, grid, blocked)
+    unextend(result, grid)[...] = values if blocked is None else filled(values, grid, blocked)
     for axis, n in enumerate(grid.shape):
         layers = np.moveaxis(result, axis, 0)
         if grid.periodic[axis]:
@@ -38,6 +38,11 @@ def extend(values: np.ndarray, grid: Grid, blocked: np.ndarray | None = None) ->
         for line, k in itertools.product((layers, layers[::-1]), reversed(range(_MARGIN))):
             line[k] = 3 * (line[k + 1] - line[k + 2]) + line[k + 3]
     return result
+
+
+def unextend(extended: np.ndarray, grid: Grid) -> np.ndarray:
+    """The view of the grid's own nodes."""
+    return extended[tuple(slice(_MARGIN, _MARGIN + n) for n in grid.shape)]
 
 
 def chart_of(grid: Grid, start: int = 0) -> np.ndarray:
@@ -132,27 +137,3 @@ class Lines:
         k, share = self._when
         later, earlier = (self._table[index + (k + j) * self._slice] for j in (0, 1))
         return later + share * (earlier - later)
-
-
-def filled(values: np.ndarray, grid: Grid, blocked: np.ndarray) -> np.ndarray:
-    """`values`, continued a few layers into the `blocked` nodes.
-
-    The highest straight continuation is taken, so that no wall looks like a way out.
-    """
-    if not blocked.any():
-        return values
-    known = np.where(blocked, np.nan, values)
-    for _ in range(grid.ndim + _MARGIN):
-        holes = np.nonzero(np.isnan(known))
-        best = np.full((2, len(holes[0])), np.nan)
-        for (i, n), side in itertools.product(enumerate(grid.shape), (1, -1)):
-            places = (holes[i] + k * side for k in (1, 2))
-            near, far = (
-                known[
-                    (*holes[:i], at % n if grid.periodic[i] else at.clip(0, n - 1), *holes[i + 1 :])
-                ]
-                for at in places
-            )
-            np.fmax(best, [2 * near - far, near], out=best)
-        known[holes] = np.where(np.isnan(best[0]), best[1], best[0])
-    return np.where(np.isnan(known), values, known)

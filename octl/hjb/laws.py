@@ -1,11 +1,14 @@
 """The value function and the policy, from arrays of values."""
 
+import itertools
+from typing import Any
+
 import casadi as ca
 import numpy as np
 
 from octl.core.policy import Policy, Value
 from octl.core.timescale import rounded
-from octl.hjb.equation import terms_of
+from octl.hjb.equation import Constants, terms_of
 from octl.hjb.interpolant import Lines, chart_of, extend
 from octl.hjb.solver import Answer
 from octl.native import Formula, Table, keeping_tables
@@ -15,67 +18,80 @@ _WARNING = 0.25
 
 
 @keeping_tables()
-def laws(answer: Answer, highest: float = np.inf) -> tuple[Value, Policy]:
-    """The policy minimises the solver's own Hamiltonian, at the one-sided gradients there.
+def value_of(answer: Answer, highest: float = np.inf) -> Value:
+    """The interpolant, which is infinite where the state is lost or worth more than `highest`."""
+    reader, level = _Reader(answer), answer.level
+    rules, t, x = reader.rules, reader.t, reader.x
+    raw, patched = reader.lines(answer.layers)
+    same = answer.costs is None or answer.costs is answer.layers
+    value = (raw if same else reader.lines(answer.costs)[0]).value()
+    lost = ca.logic_or(
+        raw.linear() > rules.numbers(0.9 * level.wall), value > rules.numbers(highest)
+    )
+    if answer.doom is not None:
+        doomed = reader.lines(answer.doom, patches=False)[0].linear() > 0.5
+        lost = ca.logic_or(lost, ca.logic_and(doomed, ca.logic_not(patched)))
+    value = ca.if_else(lost, np.inf, value)
+    payoff = rules.problem.terminal_cost(t, x, x, reader.constants.p)
+    value = ca.if_else(reader.feasible(x), ca.if_else(reader.arrived(x), payoff, value), np.inf)
+    return Value(rules.model.states, Formula([t, x], [value]), level.grid)
 
-    Values above `highest` count as infinite.
-    """
-    level, _, _, values, doom, patches = answer
-    rules, grid = level.equation.rules, level.grid
-    model, problem = rules.model, rules.problem
-    t, x, *_ = model.symbols()
-    constants = level.constants._make(rules.numbers(part) for part in level.constants)
-    parts = [values, *(extend(patch.values, patch.grid) for patch in patches)]
-    table = Table(np.concatenate([part.ravel() for part in parts]) if patches else values.ravel())
 
-    def lines(table: Table, chart: ca.SX, count: int) -> Lines:
-        clock = (t, rules.probe.horizon, count) if count > 1 else None
-        return Lines(table, chart, grid.periodic, x, clock)
-
-    chart = whole = rules.numbers(chart_of(grid))
-    patched = ca.SX(0)
-    for patch, start in zip(patches, np.cumsum([part.size for part in parts]), strict=False):
-        finer = rules.numbers(chart_of(patch.grid, start))
-        there = lines(table, finer, 1)
-        holds = ca.logic_and(there.inside, there.linear() <= rules.numbers(patch.limit))
-        chart, patched = ca.if_else(holds, finer, chart), ca.logic_or(patched, holds)
-    here = lines(table, chart, len(values))
-
-    def arrived(x: ca.SX) -> ca.SX:
-        target = rules.exact_target
-        return ca.mmin(target(t, x, constants.p)) >= 0 if target else ca.SX(0)
-
-    def feasible(x: ca.SX) -> ca.SX:
-        return rules.feasible(t, x, constants.p) >= 0 if rules.feasible else ca.SX(1)
-
-    value = here.value()
-    value = ca.if_else(value > rules.numbers(min(0.9 * level.wall, highest)), np.inf, value)
-    if doom is not None:
-        doomed = lines(Table(doom.ravel()), whole, len(doom)).linear() > 0.5
-        value = ca.if_else(ca.logic_and(doomed, ca.logic_not(patched)), np.inf, value)
-    value = ca.if_else(arrived(x), problem.terminal_cost(t, x, x, constants.p), value)
-    value = ca.if_else(feasible(x), value, np.inf)
-
+@keeping_tables()
+def policy_of(answer: Answer) -> Policy:
+    """The minimiser of the solver's own Hamiltonian, at the one-sided gradients between nodes."""
+    reader, level, grid = _Reader(answer), answer.level, answer.level.grid
+    rules, t, x = reader.rules, reader.t, reader.x
+    here = reader.lines(answer.layers)[0]
     left, right = here.gradients()
-    for i in range(grid.ndim):
-        steep = rules.numbers(level.wall) / here.spacing[i]
-        for side, gradient in ((-1, left), (1, right)):
-            near = ca.SX(x)
-            near[i] += side * _WARNING * here.spacing[i]
-            free = feasible(near)
-            if not (level.equation.edge or grid.periodic[i]):
-                edge = (grid.lo if side < 0 else grid.hi)[i]
-                free = ca.logic_and(free, side * near[i] <= side * edge)
-            gradient[i] = ca.if_else(ca.logic_or(free, arrived(near)), gradient[i], side * steep)
-    best = terms_of(rules, t, x, constants).optimum(left, right, here.second)
-
+    wall = rules.numbers(level.wall)
+    for i, (side, gradient) in itertools.product(range(grid.ndim), ((-1, left), (1, right))):
+        near = ca.SX(x)
+        near[i] += side * _WARNING * here.spacing[i]
+        free = reader.feasible(near)
+        if not (level.equation.edge or grid.periodic[i]):
+            edge = rules.numbers((grid.lo if side < 0 else grid.hi)[i])
+            free = ca.logic_and(free, side * near[i] <= side * edge)
+        free = ca.logic_or(free, reader.arrived(near))
+        gradient[i] = ca.if_else(free, gradient[i], side * wall / here.spacing[i])
+    best = terms_of(rules, t, x, reader.constants).optimum(left, right, here.second)
     motion = level.motion()
     fastest = (np.maximum(motion.highest, -motion.lowest) / grid.spacing).max()
-    policy = Policy(
-        model,
+    return Policy(
+        rules.model,
         Formula([t, x], [best.control]),
         period=rounded(_WARNING / fastest) if fastest else None,
         domain=grid,
-        tolerance=grid.spacing / (4 if patches and not rules.feasible else 1),
+        tolerance=grid.spacing / (4 if answer.patches and not rules.feasible else 1),
     )
-    return Value(model.states, Formula([t, x], [value]), grid), policy
+
+
+class _Reader:
+    """An answer's arrays and sets, at the symbols `t` and `x`."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer, self.rules = answer, answer.level.rules
+        self.t, self.x, *_ = self.rules.model.symbols()
+        self.constants = Constants(*map(self.rules.numbers, answer.level.constants))
+
+    def lines(self, layers: Any, *, patches: bool = True) -> tuple[Lines, ca.SX]:
+        """Lines through `layers`, or through the finest patch that holds; and whether one does."""
+        rules, grid, finer = self.rules, self.rules.grid, self.answer.patches if patches else ()
+        parts = [layers.ravel(), *(extend(p.values, p.grid).ravel() for p in finer)]
+        table = Table(np.concatenate(parts) if finer else parts[0])
+        chart, patched = rules.numbers(chart_of(grid)), ca.SX(0)
+        for patch, start in zip(finer, np.cumsum([part.size for part in parts]), strict=False):
+            own = rules.numbers(chart_of(patch.grid, start))
+            there = Lines(table, own, grid.periodic, self.x)
+            holds = ca.logic_and(there.inside, there.linear() <= rules.numbers(patch.limit))
+            chart, patched = ca.if_else(holds, own, chart), ca.logic_or(patched, holds)
+        clock = (self.t, rules.probe.horizon, len(layers)) if len(layers) > 1 else None
+        return Lines(table, chart, grid.periodic, self.x, clock), patched
+
+    def arrived(self, x: ca.SX) -> ca.SX:
+        target = self.rules.exact_target
+        return ca.mmin(target(self.t, x, self.constants.p)) >= 0 if target else ca.SX(0)
+
+    def feasible(self, x: ca.SX) -> ca.SX:
+        feasible = self.rules.feasible
+        return feasible(self.t, x, self.constants.p) >= 0 if feasible else ca.SX(1)

@@ -1,6 +1,5 @@
 """The Hamilton–Jacobi–Bellman equation, solved on a grid."""
 
-import math
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -17,7 +16,7 @@ from octl.core.tracing import scalar, trace
 from octl.hjb.calibration import calibrate
 from octl.hjb.differences import ORDERS
 from octl.hjb.equation import Equation
-from octl.hjb.laws import laws
+from octl.hjb.laws import policy_of, value_of
 from octl.hjb.level import Setting
 from octl.hjb.limits import check_defined, check_noise, too_late
 from octl.hjb.slices import MEMORY, slices_bytes
@@ -131,17 +130,20 @@ class HJB(Method):
         check_defined(solver.rules)
         check_noise(solver.equation)
         answer = solver.solve(self.grid, calibrate(solver, setting))
-        value, policy = laws(answer)
-        values, setting = np.where(answer.lost, np.inf, answer.values), answer.level.setting
-        if (latest := too_late(solver.rules, values, policy)) < math.inf:
-            value, values[values > latest] = laws(answer, latest)[0], np.inf
+        values, setting = (
+            np.where(answer.lost, np.inf, answer.values.astype(float)),
+            answer.level.setting,
+        )
+        policy = policy_of(answer)
+        highest = too_late(solver.rules, values, policy)
+        values[values > highest] = np.inf
         values.flags.writeable = False
         return HJBSolution(
             problem=problem,
             # Traced, since a Python function could not be saved.
             method=self.replace(edge=solver.equation.edge),
             values=values,
-            value=value,
+            value=value_of(answer, highest),
             policy=policy,
             order=answer.level.equation.order,
             charge=setting.charge,

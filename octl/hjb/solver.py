@@ -2,36 +2,40 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from octl.core.errors import SolveError
 from octl.core.grid import Grid
+from octl.hjb.continuation import relieved
 from octl.hjb.equation import Equation
 from octl.hjb.evolving import evolve
+from octl.hjb.interpolant import extend, unextend
 from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.march import March
-from octl.hjb.stationary import UnsettledError, climb
+from octl.hjb.stationary import UnsettledError, climb, single_will_do
 from octl.hjb.zoom import zoom
 
 _ATTEMPTS = 5
 
 
 class Answer(NamedTuple):
-    """`values` are at t = 0, and finite: a state that has no value holds a charge, and is `lost`.
+    """`values` are at t = 0, and finite even at the nodes that are `lost`, which have no value.
 
-    `layers` are extended values, (times, *shape), and `doom` is of the same form and above a
-    half where states are lost. `level` has given up its arrays.
+    `layers` are the scheme's extended values, (times, *shape). If states can be lost, `doom` is of
+    the same form and above a half where they are, and `costs` are the layers without the charge
+    for that. `level` has given up its arrays.
     """
 
     level: Level
     values: np.ndarray
     lost: np.ndarray
     layers: np.ndarray
-    doom: np.ndarray | None
-    patches: list[Patch]
+    patches: Sequence[Patch]
+    doom: np.ndarray | None = None
+    costs: np.ndarray | None = None
+    undercharged: bool = False
 
 
 class Solver:
@@ -43,26 +47,47 @@ class Solver:
 
     def solve(self, grid: Grid, setting: Setting) -> Answer:
         """Raises SolveError if the values do not settle."""
-        rules = self.rules
-        walled = rules.compulsory or rules.feasible or rules.controls.varying
         for _ in range(_ATTEMPTS):
-            patches, memory = zoom(self.equation, grid, setting), self.memory / (1 + bool(walled))
-            level, layers = self.values(grid, setting, patches, memory=memory, strict=True)
-            values = level.release()
-            layers = level.extended(values)[None] if layers is None else layers
-            lost, doom = values > 0.9 * level.wall, None
-            if walled:
-                fate, doom = self._doom(grid, setting, lost if rules.compulsory else None)
-                # Some state that can arrive would rather pay the charge, so that is too low.
-                if rules.compulsory and (values[fate < 0.01] > 0.6 * level.wall).any():
-                    setting = setting._replace(charge=4 * setting.charge)
-                    continue
-                lost |= fate > 0.5
-            return Answer(level, values, lost, layers, doom, patches)
+            patches = zoom(self.equation, grid, setting)
+            answer = self.attempt(grid, setting, patches, memory=self.memory, strict=True)
+            if not answer.undercharged:
+                return answer
+            setting = setting._replace(charge=4 * setting.charge)
         raise SolveError(
             "The cost of arriving kept growing, so it may be infinite. Refine the grid, widen the "
             "target, or make arrival optional with horizon=np.inf and a `discount_rate`.",
-            values,
+            answer.values,
+        )
+
+    def attempt(
+        self,
+        grid: Grid,
+        setting: Setting,
+        patches: Sequence[Patch],
+        *,
+        memory: float = 0,
+        strict: bool = False,
+    ) -> Answer:
+        """With the charge as given, which is too low if a state that can arrive would rather pay."""
+        rules = self.rules
+        walled = bool(rules.compulsory or rules.feasible or rules.controls.varying)
+        memory /= 1 + 2 * walled
+        level, layers = self.values(grid, setting, patches, memory=memory, strict=strict)
+        values = level.release()
+        layers = level.extended(values)[None] if layers is None else layers
+        lost = values > 0.9 * level.wall
+        if not walled:
+            return Answer(level, values, lost, layers, patches)
+        fate, doom = self._doom(level, lost, memory)
+        undercharged = rules.compulsory and (values[fate < 0.01] > 0.6 * level.wall).any()
+        costs = layers
+        if (fate[level.rules.feasible_nodes()] > 0).any() or len(doom) > 1:
+            values, costs = relieved(values, grid, fate, level.wall), np.empty_like(layers)
+            for k, layer in enumerate(layers):
+                risk = unextend(doom[k], grid)
+                costs[k] = extend(relieved(unextend(layer, grid), grid, risk, level.wall), grid)
+        return Answer(
+            level, values, lost | (fate > 0.5), layers, patches, doom, costs, undercharged
         )
 
     def values(
@@ -85,22 +110,21 @@ class Solver:
                 raise
         return climb(self.equation.sturdy, grid, setting, patches), None
 
-    @cached_property
-    def _doomed(self) -> Equation:
-        return Equation(self.rules, 3, self.equation.edge, doom=True)
-
     def _doom(
-        self, grid: Grid, setting: Setting, start: np.ndarray | None
+        self, solved: Level, lost: np.ndarray, memory: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """1 where a constraint must break or the target be missed, at t = 0 and as slices."""
-        controls = setting.controls.widened(
-            setting.controls.open, 1 if self.rules.compulsory else 30
+        setting, compulsory = solved.setting, self.rules.compulsory
+        # A state is not infeasible merely because the range of an unbounded control is too small.
+        controls = setting.controls.widened(setting.controls.open, 1 if compulsory else 30)
+        dtype = np.float32 if single_will_do(solved.grid) else np.float64
+        level = Level(
+            solved.equation.doomed, solved.grid, setting._replace(controls=controls, dtype=dtype)
         )
-        level = Level(self._doomed, grid, setting._replace(controls=controls, dtype=np.float32))
         if not self.stationary:
-            level.setting = setting
-            layers = evolve(level, self.memory / 2)
+            layers = evolve(level, memory, like=solved)
             return level.release(), layers
-        level.values[...] = 0 if start is None else start
+        level.values[...] = lost * compulsory
         March(level).settle(precise=False)
-        return level.values, level.extended(level.values)[None]
+        fate = level.release()
+        return fate, level.extended(fate)[None]

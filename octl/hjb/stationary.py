@@ -6,8 +6,8 @@ import numpy as np
 
 from octl.core.errors import SolveError
 from octl.core.grid import Grid
+from octl.hjb.continuation import filled
 from octl.hjb.equation import Equation
-from octl.hjb.interpolant import filled
 from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.march import March
 from octl.hjb.resample import halved, resample
@@ -49,40 +49,52 @@ def climb(
     Raises SolveError if the values do not settle, unless a `rough` answer will do or the caller is
     not `strict`.
     """
-    rules, start = equation.rules, None
+    quick = setting
+    if setting.mixed and single_will_do(grid):
+        quick = setting._replace(dtype=np.float32)
+    plan, start = [(*rung, quick) for rung in _rungs(equation, grid)], None
+    while True:
+        level = Level(*plan.pop(0), patches)
+        march = March(level)
+        if start is not None:
+            level.values[...] = resample(*start, level.grid)
+            if march.anchor and start[1] is not grid:
+                march.anchor.level_the_wells()
+        elif equation.rules.compulsory:
+            # From above, since from below a free loop would pass for a way to arrive.
+            level.values[...] = level.wall
+        start = None
+        # The grid before the last is settled well, so that the last one's change measures error.
+        settled = march.settle(precise=len(plan) < 2 and not rough)
+        if not plan and strict and not rough:
+            _check(march, settled)
+        if not plan:
+            if rough or level.setting is setting or march.travelled >= _COARSE:
+                return level
+            plan.append((equation, grid, setting))
+        start = filled(level.release(), level.grid, ~level.rules.feasible_nodes()), level.grid
+
+
+def _rungs(equation: Equation, grid: Grid) -> list[tuple[Equation, Grid]]:
+    rules = equation.rules
     # An undiscounted path that may stay for ever would keep a coarse grid's error for ever.
     forgets = rules.problem.discount_rate or rules.compulsory or rules.reflects
     anchored = equation.nonnegative and not rules.exact_target
-    rungs = [(equation, rung) for rung in (ladder(grid) if forgets or anchored else [grid])]
-    if rules.compulsory and equation.sturdy is not equation:
-        rungs.insert(0, (equation.sturdy, rungs[0][1]))
-    quick = (
-        setting._replace(dtype=np.float32) if setting.mixed and single_will_do(grid) else setting
-    )
-    plan = [(scheme, rung, quick) for scheme, rung in rungs]
-    while plan:
-        scheme, rung, chosen = plan.pop(0)
-        level = march = None  # Frees the last grid's arrays before the next are made.
-        level = Level(scheme, rung, chosen, patches)
-        march = March(level)
-        if start is not None:
-            level.values[...] = resample(*start, rung)
-            if march.anchor and start[1] is not rung:
-                march.anchor.level_the_wells()
-        elif rules.compulsory:
-            # From above, since from below a free loop would pass for a way to arrive.
-            level.values[...] = level.wall
-        precise, last = len(plan) < 2 and not rough, not plan and not rough
-        if not march.settle(precise=precise) and last and strict:
-            raise UnsettledError(
-                f"The values on {grid!r} did not settle: after {march.steps:,} steps they still "
-                f"change by {march.change:.1e} of themselves. A finer grid or a "
-                "`discount_rate` may help.",
-                level.values.copy(),
-            )
-        if last and chosen is not setting and march.travelled < _COARSE:
-            plan.append((scheme, rung, setting))
-        start = filled(level.values.copy(), rung, ~level.rules.feasible_nodes()), rung
-    if march.anchor and strict and not rough:
+    grids = ladder(grid) if forgets or anchored else [grid]
+    falling = rules.compulsory and equation.sturdy is not equation
+    return [(equation.sturdy, grids[0])] * falling + [(equation, rung) for rung in grids]
+
+
+def _check(march: March, settled: bool) -> None:
+    level = march.level
+    if march.anchor:
         march.anchor.check()
-    return level
+    if not settled:
+        advice = "Try a finer grid."
+        if not (level.rate or level.rules.compulsory):
+            advice = "Over an infinite horizon the cost may be infinite: add a `discount_rate`."
+        raise UnsettledError(
+            f"The values on {level.grid!r} did not settle: after {march.steps:,} steps they still "
+            f"change by {march.change:.1e} of themselves. {advice}",
+            level.values.copy(),
+        )

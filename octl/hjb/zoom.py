@@ -10,8 +10,8 @@ import numpy as np
 from octl.core.grid import Grid
 from octl.core.space import Space
 from octl.core.variables import Angle, Real
+from octl.hjb.continuation import filled
 from octl.hjb.equation import Equation
-from octl.hjb.interpolant import filled
 from octl.hjb.level import Level, Patch, Setting
 from octl.hjb.stationary import climb, single_will_do
 

@@ -1,8 +1,10 @@
 """HJB against closed forms: values, closed loops, error estimates and orders.
 
 Run `python -m tests.benchmarks.study_hjb [NAME ...]` from the root of the repository.
+`memory` and `memory-finite` run only when named.
 """
 
+import resource
 import sys
 import time
 
@@ -77,8 +79,31 @@ def orders():
             print(f"{name}, order {order}: errors {means}, orders {-np.diff(np.log2(means))}")
 
 
+def pendulum():
+    problem, (states, costs) = shared.pendulum(), shared.pendulum_costs()
+    solution = octl.solve(problem, octl.HJB(octl.Grid(problem.model, theta=200, omega=201)))
+    runs = octl.simulate(problem, solution.policy, initial=states, paths=False)
+    errors = np.abs(solution.value(states) - costs)
+    print(
+        f"pendulum: median value error {shared.pendulum_error(solution):.3%}, mean"
+        f" {errors.mean():.2g}, estimated {solution.interior_error:.2g}; closed loop"
+        f" {runs.cost.sum() / costs.sum() - 1:.2%} above collocation"
+    )
+
+
+def memory(problem):
+    """The whole process's peak, so run it alone."""
+    grid, started = octl.Grid(problem.model, 51), time.process_time()
+    octl.solve(problem, octl.HJB(grid)).value(np.zeros(4))
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"51⁴ nodes: {peak / grid.size:.0f} bytes a node, {time.process_time() - started:.0f} s")
+
+
 if __name__ == "__main__":
     np.set_printoptions(precision=4)
-    others = {"boat": boat, "orders": orders}
-    for name in sys.argv[1:] or [*CASES, *others]:
+    others = {"boat": boat, "orders": orders, "pendulum": pendulum}
+    names, masses = sys.argv[1:] or [*CASES, *others], shared.two_masses().problem
+    others["memory"] = lambda: memory(masses)
+    others["memory-finite"] = lambda: memory(masses.replace(horizon=0.1))
+    for name in names:
         others[name]() if name in others else values(name)
