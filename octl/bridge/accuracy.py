@@ -1,5 +1,6 @@
 """How wrong a bridged solution may be, from solves on coarser and wider grids."""
 
+import contextlib
 import math
 from functools import reduce
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.method import solve
+from octl.core.policy import Value
 from octl.mdp import Planner
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Accuracy(Frozen):
-    """The estimated absolute error at each node, its `mean`, and the nodes that the edge affects."""
+    """The estimated absolute error at each node, its `mean`, and where the edge matters."""
 
     errors: np.ndarray
     mean: float
@@ -50,18 +52,23 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     exact = isinstance(bridge.method, Planner) and (bridge.method.tol or 0) <= 1e-6
     try:
         default = solution.values if exact and not own else solved(grid).values
-        half = solved(halved(grid))
-        # A dearer charge shows the nodes from which even the wider grid is left.
-        rules = GridRules(problem, _widened(half.grid))
-        rules.charge = 2 * half.charge
+        sweep = (method := type(bridge)(halved(grid))).settle(GridRules(problem, method.grid))
+        half, rules = method.interpret(sweep), GridRules(problem, _widened(method.grid))
+        rules.charge = half.charge
         actions = None if rules.controls.varying else half.actions
-        wider = type(bridge)(rules.grid, dt=half.dt, actions=actions).under(rules)
-        coarse, wide = half.value(nodes), wider.value(nodes)
+        method = type(bridge)(rules.grid, dt=half.dt, actions=actions)
+        coarse, wide = half.value(nodes), method.interpret(method.settle(rules)).value(nodes)
+        # The wider grid may be left too, so the part of a value that is the charge counts as well.
+        charged = Value.on_grid(half.grid, half.charge * sweep.losses[0])(nodes)
     except (SolveError, ModelError):
         return None
-    refining, widening = gap(default, coarse), np.nan_to_num(gap(coarse, wide))
+    refining, widening = (
+        gap(default, coarse),
+        np.fmax(gap(coarse, wide), charged * np.isfinite(coarse)),
+    )
     finite = np.isfinite(solution.values)
-    noticeable = 0.01 * np.abs(wide) + _mean(refining, interior(grid, 0.5))
+    floor = _mean(np.minimum(refining, 0.05 * np.abs(wide)), interior(grid, 0.5))
+    noticeable = 0.01 * np.abs(wide) + floor
     edge_dependent = (widening > noticeable) | (np.isfinite(wide) & ~np.isfinite(coarse) & ~finite)
     # A coarse node answers for the fine ones round it.
     modes = ["wrap" if wraps else "nearest" for wraps in grid.periodic]
@@ -69,13 +76,14 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     counted = finite & (~edge_dependent | interior(grid, 0.5))
 
     # If each halving of the spacing divides the error by r, the error is the last change / (r − 1).
-    ratio = 2.0
-    try:
+    ratio, middle = 2.0, counted & interior(grid, 0.5)
+    with contextlib.suppress(SolveError, ModelError):
         before = gap(coarse, solved(halved(half.grid)).value(nodes))
-        middle = counted & interior(grid, 0.5)
-        ratio = float(np.clip(_mean(before, middle) / (_mean(refining, middle) or 1), 1.3, 2.8))
-    except (SolveError, ModelError):
-        pass
+        ratio = _mean(before, middle) / (_mean(refining, middle) or 1)
+        if rules.thickening.any():
+            # Towards a point, convergence is slow and uneven: one small change proves little.
+            refining, ratio = np.fmax(refining, before / 2), min(ratio, 1.7)
+    ratio = float(np.clip(ratio, 1.3, 2.8))
     refining = np.where(np.isnan(refining), _mean(refining, counted), refining)
     errors = np.nan_to_num(gap(solution.values, default)) + refining / (ratio - 1) + widening
     return Accuracy(np.where(finite, errors, np.nan), _mean(errors, counted), edge_dependent)

@@ -97,20 +97,21 @@ class Chain:
         actions: Any,
         dt: float | None,
         weights: str | None,
-        adaptive: bool = False,
+        may_adapt: bool = False,
     ) -> None:
-        #: Whether the solver will bring each node's own controls, so that few will do to start.
-        self.adaptive = adaptive
         self.rules, self.grid, self.dt = rules, rules.grid, step_for(rules, dt)
         self.weights = weights or ("linear" if self.grid.ndim < 4 else "simplex")
         self._share = WEIGHTS[one_of("`weights` option", self.weights, WEIGHTS)]
         self.step = GridStep(rules, self.dt)
         corners = len(self._share(self.grid, ca.SX.sym("x", self.grid.ndim)))
         self.width = self.step.branches * corners
-        most = max(_BUDGET / (self.grid.size * self.width), _FEWEST_ACTIONS)
-        if adaptive:
-            most = min(_BUDGET / 4 / (self.grid.size * self.width), _FEWEST_ACTIONS)
-        self.actions = actions_for(rules, actions, most)
+        room, controls = _BUDGET / (self.grid.size * self.width), rules.model.controls.size
+        self.actions = actions_for(rules, actions, max(room, _FEWEST_ACTIONS))
+        large = controls > 1 or self.grid.ndim > 2 or len(self.actions) > room / 3
+        #: Whether the solver will bring each node's own controls, so that few will do to start.
+        self.adaptive = may_adapt and actions is None and controls > 0 and large
+        if self.adaptive:
+            self.actions = actions_for(rules, None, min(room / 4, _FEWEST_ACTIONS))
         #: Whether the actions stand for a continuum, and so may be moved onto constraints.
         self.sampled = actions is None or np.isscalar(actions)
         horizon = rules.probe.horizon
@@ -135,7 +136,8 @@ class Chain:
     def stage(self, k: int, offered: np.ndarray | None = None, **options: Any) -> MDP:
         """The MDP of step k, with each node's own actions if `offered` (S, A, controls).
 
-        Afterwards `lost` (S, A) holds each pair's chance of the charge.
+        Afterwards `lost` (S, A) holds each pair's chance of the charge, and `stopped` (S,) marks
+        the nodes where nothing is left to choose.
         """
         rules, t = self.rules, k * self.dt
         feasible = rules.feasible_nodes(t).ravel()
@@ -156,16 +158,22 @@ class Chain:
         )()
         self.lost = lost.reshape(self.grid.size, -1)
 
-        terminal = rules.target_nodes(t).ravel()
-        payoffs = np.where(terminal, -rules.terminal_costs(t).ravel(), 0) if terminal.any() else 0
+        arrived = rules.target_nodes(t).ravel()
+        payoffs = np.where(arrived, -rules.terminal_costs(t).ravel(), 0) if arrived.any() else 0
+        payoffs = np.where(feasible, payoffs, -rules.charge)
+        self.stopped = stopped = arrived | ~feasible | self._resting
+        rewards = rewards.reshape(self.lost.shape)
+        if self.varying:
+            # A node that is terminal now need not be so when a path arrives a step later.
+            rewards[stopped], ends[stopped.reshape(self.grid.shape)] = payoffs[stopped, None], True
+        else:
+            options |= {"terminal": stopped, "payoffs": payoffs}
         return MDP.from_pairs(
             data,
             indices,
             np.arange(0, data.size + 1, self.width, dtype=np.int32),
-            rewards.reshape(self.lost.shape),
+            rewards,
             self.step.discount,
-            terminal=terminal | ~feasible | self._resting,
-            payoffs=np.where(feasible, payoffs, -rules.charge),
             ends=ends.ravel(),
             **options,
         )
@@ -196,7 +204,8 @@ class Chain:
         outcome = self.step(
             t, x, rules.controls.project(t, x, action, p) if moved else action, p, charge
         )
-        data, indices, ends = [], [], []
+        data, ends = [], []
+        indices: list[ca.SX] = []
         for chance, goes_on, state in outcome.branches:
             nodes, shares = zip(*self._share(self.grid, state), strict=True)
             weights = ca.vcat(shares)

@@ -62,8 +62,11 @@ def _balanced_step(rules: GridRules) -> float:
     step = 1.8 * time * cells ** (-2 / 3)
     # Holding costs dt, not dt², where the control should jump or react to noise.
     if rules.target or _is_bang_bang(rules):
-        steered = np.ptp(rules.rates.drift, axis=0).any(axis=0)
-        step = min(step / 2, 1.5 * time / cells if steered.all() else math.inf)
+        if np.ptp(rules.rates.drift, axis=0).any(axis=0).all():
+            step = min(step / 2, 1.5 * time / cells)
+        else:
+            # A path that cannot turn at once pays dearly for a smear that makes it miss a point.
+            step = 0.7 * time / math.sqrt(cells) if rules.thickening.any() else step / 2
     if rules.reflects:
         step = min(step, 6 * time / cells)
     # However coarse the grid, a held control must not let an unstable motion run away.

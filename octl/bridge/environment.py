@@ -46,13 +46,15 @@ def to_gymnasium(
 
     An episode is terminated at the target, at a fixed horizon, or, with a finite charge and
     `info["violated"]`, on breaking a constraint. It is truncated after `duration` seconds, by
-    default a free horizon's upper limit or a few crossings of the spans. It starts as `initial` says, with free states drawn from their spans, or from the box of `grid`;
-    with `anywhere`, all are free. `reset(options={"state": x})` starts at x. The grid also sets
-    the default `dt` and the width of a point target, but an episode may leave it.
+    default a free horizon's upper limit or a few crossings of the spans. It starts as `initial`
+    says, with free states drawn from their spans, or from the box of `grid`; with `anywhere`, all
+    are free. `reset(options={"state": x})` starts at x. The grid also sets the default `dt` and the
+    width of a point target, but an episode may leave it.
 
     Raises ModelError for a wrong setting, and UnsupportedError as `to_mdp` does.
     """
-    return ProblemEnv(problem, dt, actions, grid, anywhere, duration, render_mode)
+    settings = {"actions": actions, "grid": grid, "anywhere": anywhere, "duration": duration}
+    return ProblemEnv(problem, dt, render_mode=render_mode, **settings)
 
 
 class ProblemEnv(gym.Env):
@@ -61,27 +63,20 @@ class ProblemEnv(gym.Env):
 
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 30}  # noqa: RUF012
 
-    def __init__(
-        self,
-        problem: Problem,
-        dt: float | None = None,
-        actions: Any = None,
-        grid: Grid | None = None,
-        anywhere: bool = False,
-        duration: float | None = None,
-        render_mode: str | None = None,
-    ) -> None:
+    def __init__(self, problem: Problem, dt: float | None, **settings: Any) -> None:
+        actions, grid, render_mode = settings["actions"], settings["grid"], settings["render_mode"]
         require_supported(problem, "to_gymnasium")
         if render_mode is not None:
             one_of("`render_mode`", render_mode, self.metadata["render_modes"])
-        self.problem, self.grid, self.anywhere = problem, grid or default_grid(problem), anywhere
+        self.problem, self.grid = problem, grid or default_grid(problem)
+        self.anywhere = settings["anywhere"]
         self.render_mode, rules = render_mode, self._rules
         self.dt = step_for(rules, dt)
         self.discount = math.exp(-problem.discount_rate * self.dt)
         self.metadata = self.metadata | {"render_fps": 1 / self.dt}
         horizon = rules.probe.horizon
         self._last = round(horizon / self.dt) if horizon < math.inf else math.inf
-        self._limit = self._step_limit(duration)
+        self._limit = self._step_limit(settings["duration"])
         self.timed = bool({Feature.FINITE_HORIZON, Feature.TIME_VARYING} & problem.features)
 
         periodic = problem.model.states.periodic
@@ -96,11 +91,9 @@ class ProblemEnv(gym.Env):
             if self.actions is None
             else gym.spaces.Discrete(len(self.actions))
         )
-        settings = {"problem": problem, "dt": dt, "actions": actions, "grid": grid}
-        settings |= {"anywhere": anywhere, "duration": duration, "render_mode": render_mode}
-        self.spec = EnvSpec(
-            "octl/Problem-v0", ProblemEnv, kwargs=settings, max_episode_steps=self._limit
-        )
+        self.spec = EnvSpec("octl/Problem-v0", f"{__name__}:ProblemEnv")
+        self.spec.kwargs = {"problem": problem, "dt": dt, **settings}
+        self.spec.max_episode_steps = self._limit
         noise = problem.model.noise
         self._sources, self._observed = noise.shape[1] if noise else 0, len(reach)
         self._state: list[float] | None = None

@@ -23,7 +23,7 @@ from octl.core.lookahead import lookahead
 from octl.core.method import Method
 from octl.core.policy import Policy, Value
 from octl.core.problem import Problem
-from octl.mdp import ModifiedPolicyIteration, Planner
+from octl.mdp import AverageReward, ModifiedPolicyIteration, Planner
 from octl.native import Formula, Table
 
 _ATTEMPTS, _FEW_NODES = 6, 40_000
@@ -38,8 +38,9 @@ class Bridge(Method):
     A planner's policy looks one step ahead on the model, between the sampled actions too unless
     they were listed. A learner's takes the action of the nearest node. If a planner's answer
     presses on a default range of controls or on the charge, that is raised and the chain solved
-    again. With several controls or over two states, a planner's default actions are adapted to
-    each node, which takes little memory. Raises SolveError if the method does, or if a compulsory target is not reached.
+    again. With several controls, over two states or a very fine grid, a planner's default actions
+    are adapted to each node, which takes little memory. Raises SolveError if the method does, or if
+    a compulsory target is not reached.
     """
 
     supports = SUPPORTED
@@ -60,6 +61,11 @@ class Bridge(Method):
                 "Bridge takes a method for MDPs second, such as octl.ValueIteration() or "
                 f"octl.learn.QLearning(), not {self.method!r}."
             )
+        if isinstance(self.method, AverageReward):
+            raise ModelError(
+                "A Problem's cost is a total, not an average. For the cost of each step in the "
+                "long run, use octl.solve(octl.to_mdp(problem, grid), AverageReward())."
+            )
         if self.dt is not None:
             self._set(dt=positive("dt", self.dt))
         if self.weights is not None:
@@ -77,11 +83,11 @@ class Bridge(Method):
     def run(self, statement: Problem) -> BridgeSolution:
         rules = GridRules(statement, self.grid)
         rules.check_defined()
-        return self.under(rules)
+        return self.interpret(self.settle(rules))
 
-    def under(self, rules: GridRules) -> BridgeSolution:
-        """`run`, with rules that the caller may have changed."""
-        sweep = self._settle(rules)
+    def interpret(self, sweep: Sweep) -> BridgeSolution:
+        """The MDP's answer in continuous terms."""
+        rules = sweep.rules
         chain, layers = sweep.chain, sweep.costs.reshape(-1, *self.grid.shape)
         times = np.arange(len(layers) if chain.varying else 1) * chain.dt
         layers = np.where([rules.feasible_nodes(t) for t in times], layers, np.inf)
@@ -115,15 +121,14 @@ class Bridge(Method):
             history=history,
         )
 
-    def _settle(self, rules: GridRules) -> Sweep:
+    def settle(self, rules: GridRules) -> Sweep:
         """Solve, and again while the answer presses on a limit that is not the problem's own."""
         planned, free = isinstance(self.method, Planner), self.actions is None
-        # A lattice that is fine enough would be too large with several controls or many states.
-        adaptive = planned and free and (rules.model.controls.size > 1 or self.grid.ndim > 2)
-        guess = self.start or (self._coarse_value(rules) if adaptive else None)
-        start = guess and guess(self.grid.nodes, outside="clip").ravel()
+        guess = self.start
         for _ in range(_ATTEMPTS):
-            chain = Chain(rules, self.actions, self.dt, self.weights, adaptive)
+            chain = Chain(rules, self.actions, self.dt, self.weights, may_adapt=planned)
+            guess = guess or (self._coarse_value(rules) if chain.adaptive else None)
+            start = guess(self.grid.nodes, outside="clip").ravel() if guess else None
             try:
                 sweep = Sweep(chain, self.method, start)
             except SolveError as error:
@@ -138,7 +143,7 @@ class Bridge(Method):
                 rules.charge *= 4
             else:
                 return sweep
-        names = compress(rules.model.controls.labels, pressed.any(axis=0))
+        names = compress(rules.model.controls.labels, pressed[0] | pressed[1])
         raise SolveError(
             f"The best {listing(names)} kept growing, so there may be no optimum. Bound it."
             if pressed.any()
@@ -155,9 +160,10 @@ class Bridge(Method):
 
 
 def _greedy_policy(chain: Chain, value: Value) -> Policy:
-    # A control that looks more often answers the noise better.
-    often = chain.rules.reflects and chain.step.continuous and chain.steps is None
-    period, listed = chain.dt / 4 if often else chain.dt, None if chain.sampled else chain.actions
+    # A control that looks more often answers noise better, and lands on a target.
+    often = chain.rules.reflects or chain.rules.target
+    period = chain.dt / 4 if often and chain.step.continuous and not chain.steps else chain.dt
+    listed = None if chain.sampled else chain.actions
     return lookahead(chain.rules, value, chain.step, period=period, actions=listed)
 
 

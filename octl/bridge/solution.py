@@ -56,17 +56,17 @@ class BridgeSolution(Solution):
         values, and `edge_dependent` nodes in the outer half of the box. None if the grid is too
         coarse to tell.
         """
-        return self._accuracy and self._accuracy.mean
+        return self._accuracy.mean if self._accuracy else None
 
     @property
     def errors(self) -> np.ndarray | None:
         """The estimated error at each node, the edge's part included; NaN at infinite values."""
-        return self._accuracy and self._accuracy.errors
+        return self._accuracy.errors if self._accuracy else None
 
     @property
     def edge_dependent(self) -> np.ndarray | None:
         """The nodes whose values a wider grid would change noticeably."""
-        return self._accuracy and self._accuracy.edge_dependent
+        return self._accuracy.edge_dependent if self._accuracy else None
 
     def plot(
         self,
@@ -79,7 +79,7 @@ class BridgeSolution(Solution):
     ) -> "Axes":
         """Draw the "value", the "error", the "policy" or a control by name, with runs over it.
 
-        Above two dimensions, `at` fixes some states. `edge_dependent` nodes are hatched. Returns the axes.
+        Above two dimensions, `at` fixes some states. `edge_dependent` nodes are hatched.
         """
         from octl.plot.fields import Plane, field
 

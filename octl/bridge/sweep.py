@@ -48,7 +48,8 @@ class Sweep:
         """What a solution or checkpoint chose, (times, S, controls); at terminal nodes, least."""
         listed, chosen = self.chain.actions, _by_time(answer, "actions")
         controls = listed[chosen] if offered is None else offered[np.arange(len(offered)), chosen]
-        controls[:, self._terminal] = self._idle
+        if not self.chain.varying:
+            controls[:, self.chain.stopped] = self._idle
         return controls
 
     @cached_property
@@ -64,7 +65,7 @@ class Sweep:
             moves = mdp.transitions.copy()
             moves.data = moves.data * ~mdp.ends
             going = chain.lost[:, 0] + mdp.discount * (moves @ losses[k + 1])
-            losses[k] = np.where(mdp.terminal, self._infeasible(k), going)
+            losses[k] = np.where(chain.stopped, self._infeasible(k), going)
         return losses
 
     def failures(self) -> np.ndarray:
@@ -82,7 +83,7 @@ class Sweep:
         method = self._method
         if self.planned and start is not None:
             method = method.replace(start=-np.where(np.isfinite(start), start, self.rules.charge))
-        self.answer, self._terminal = solve(mdp, method), mdp.terminal
+        self.answer = solve(mdp, method)
         self.iterations += getattr(self.answer, "iterations", 0)
 
     def _propose(self, later: np.ndarray, k: int) -> np.ndarray:

@@ -64,7 +64,7 @@ class GridRules:
         return moved
 
     def widen(self, ends: np.ndarray) -> None:
-        """Widen the controls at `ends`, as `ControlSet.widened` does, and all that rests on them."""
+        """Widen the controls at `ends`, as `ControlSet.widened` does, and rescale the rest."""
         self.controls = self.controls.widened(ends)
         for name in ("rates", "paces", "charge"):
             vars(self).pop(name, None)
@@ -196,7 +196,7 @@ class GridRules:
         return change * (max(0.5 - max(depths[best], 0), -depths[best]) + 1e-9)
 
     def check_defined(self) -> None:
-        """Raise ModelError if, at a feasible state, the dynamics or cost is NaN for every control."""
+        """Raise ModelError if the dynamics or cost is NaN at a feasible state, whatever u."""
         probe, p = self.probe, self.model.p
         drift, variance, cost = probe.raw_rates(self.controls.few())
         feasible = self.feasible(probe.t, probe.x, p)[:, 0] >= 0 if self.feasible else True

@@ -95,14 +95,15 @@ def convergence(
 ) -> Convergence:
     """Solve on ever finer grids, and measure each value function at t = 0 against `reference`.
 
-    | Argument | Is | By default |
-    |---|---|---|
-    | `grid` | the finest grid, or a list of them all | one over the states' spans |
-    | `nodes` | counts along the first axis; the others keep in proportion | four, from a third of `grid` |
-    | `methods` | name → a method with a `grid`, or a function from a grid to one | HJB and value iteration |
-    | `reference` | a solution, a function of states (count, n), or the values at `points` | the first method on a grid 1.5 times as fine |
-    | `points` | states (count, n) | 400 in the middle half of the box |
-    | `norm` | "mean", "median" or "max" of the absolute errors | "mean" |
+    - `grid`: the finest grid, by default over the states' spans; or a list of all the grids.
+    - `nodes`: counts along the first axis, with the others in proportion. By default there are
+      four, from about a third of `grid`'s.
+    - `methods`: name → a method that has a `grid`, or a function from a grid to a method. By
+      default, HJB and value iteration.
+    - `reference`: a solution, a function of states (count, n), or the values at `points`. By
+      default, the first method on a grid 1.5 times as fine as the finest.
+    - `points`: states (count, n), by default 400 in the middle half of the box.
+    - `norm`: "mean", "median" or "max" of the absolute errors.
 
     Points where the reference is infinite are left out. A solve that fails is noted, and the
     study goes on. Raises ModelError for a wrong argument, and SolveError if the reference fails.

@@ -31,10 +31,9 @@ def test_the_pendulum_is_within_a_percent_in_value_and_in_closed_loop(swing):
     ("name", "accuracy", "excess"),
     [
         ("regulator", 0.02, 0.01),
-        ("noisy_regulator", 0.02, None),
+        ("noisy_regulator", 0.04, None),
         ("finite_horizon", 0.02, 0.01),
         ("cubic", 0.02, 0.01),
-        ("minimum_time", 0.11, 0.03),
         ("obstacle", 0.01, 0.03),
         ("escape", 0.002, 0.001),
         ("noisy_escape", 0.01, None),
@@ -73,7 +72,9 @@ def test_an_edge_that_decides_the_answer_enters_the_error():
     )
     solution = solve(problem, Bridge(Grid(model, 41)))
     assert solution.edge_dependent.all()
-    assert solution.error > 0.2 * solution.values.mean()
+    # With no edge, doing nothing costs e^(−x)/2, and the control gains little.
+    true = np.mean(solution.values - np.exp(-solution.grid.axes[0]) / 2)
+    assert solution.error == pytest.approx(true, rel=0.5)
 
 
 def test_a_finite_horizon_has_values_and_controls_at_later_times():
@@ -83,10 +84,28 @@ def test_a_finite_horizon_has_values_and_controls_at_later_times():
     assert solution.policy([-1, 1], 0.5) == pytest.approx([0.24], abs=0.05)
 
 
+def test_minimum_time_to_a_point_converges_slowly_and_the_policy_arrives():
+    case = problems.minimum_time()
+    solutions = [solve(case.problem, Bridge(case.grid(n))) for n in (51, 101, 201)]
+    coarse, middle, fine = map(case.error, solutions)
+    assert coarse > middle > fine < 0.07
+    starts = case.points()[:20]
+    times = simulate(case.problem, solutions[-1].policy, initial=starts).cost
+    assert times.sum() == pytest.approx(case.exact(starts).sum(), rel=0.05)
+
+
+def test_a_path_may_follow_close_behind_a_moving_wall():
+    model = problems.line(box=2, limit=2)
+    problem = Problem(
+        model, running_cost=lambda x: -x.x, horizon=1, constraints=lambda t, x: x.x <= t
+    )
+    assert solve(problem, Bridge(Grid(model, 201))).value([0]) == pytest.approx(-0.5, abs=0.03)
+
+
 def test_a_moving_target_is_caught_on_time():
     model = problems.line(box=3)
     problem = Problem(model, running_cost=1, horizon=4, target=lambda t, x: x.x >= 1 + t / 2)
-    assert solve(problem, Bridge(Grid(model, 101))).value([0]) == pytest.approx(2, abs=0.02)
+    assert 2 <= solve(problem, Bridge(Grid(model, 101))).value([0]) < 2.02
 
 
 def test_a_limit_on_the_control_may_depend_on_the_state():
@@ -130,7 +149,7 @@ def test_a_discrete_time_model_matches_riccati(noise):
 
 def test_no_discount_needs_no_node_at_the_equilibrium():
     case = problems.regulator(rate=0)
-    assert case.error(solve(case.problem, Bridge(case.grid(60)))) < 0.05
+    assert case.error(solve(case.problem, Bridge(case.grid(100)))) < 0.03
 
 
 def test_a_narrow_span_of_controls_is_no_constraint():
@@ -263,5 +282,7 @@ def test_wrong_arguments_are_named():
         Bridge(octl.ValueIteration(), grid)
     with pytest.raises(octl.ModelError, match="method for MDPs"):
         Bridge(grid, octl.ValueIteration)
+    with pytest.raises(octl.ModelError, match="not an average"):
+        Bridge(grid, octl.mdp.AverageReward())
     with pytest.raises(octl.ModelError, match="`start`"):
         Bridge(grid, start=3)

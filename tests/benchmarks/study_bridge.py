@@ -1,0 +1,73 @@
+"""Prints the bridge's accuracy figures, or only the parts named: pendulum refine ladder memory."""
+
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+import octl
+from tests.bridge import problems
+
+
+def swing(nodes):
+    problem = problems.pendulum()
+    return problem, octl.Grid(problem.model, theta=nodes, omega=nodes + 1), problems.pendulum_error
+
+
+def known(name, nodes):
+    case = getattr(problems, name)()
+    return case.problem, case.grid(nodes + 1), case.error
+
+
+def pendulum():
+    """Median value error and closed-loop excess at 200×201 nodes."""
+    (problem, grid, error), (starts, costs) = swing(200), problems.pendulum_costs()
+    solution = octl.solve(problem, octl.Bridge(grid, octl.ValueIteration()))
+    runs = octl.simulate(problem, solution.policy, initial=starts, duration=15)
+    true = np.abs(solution.value(starts) - costs).mean()
+    print(f"values {error(solution):.2%}, closed loop {runs.cost.sum() / costs.sum() - 1:+.2%}")
+    print(f"mean error {true:.3f}, estimated {solution.error:.3f}")
+
+
+def refine():
+    """Mean |error| over mean |V| against closed forms, as the grid is refined."""
+    names = "regulator noisy_regulator finite_horizon minimum_time escape noisy_escape wall"
+    rows, sizes = [], (50, 100, 200, 400)
+    for name in names.split():
+        cases = [known(name, nodes) for nodes in sizes]
+        rows.append([name, *(error(octl.solve(p, octl.Bridge(grid))) for p, grid, error in cases)])
+    print(tabulate(rows, ["problem", *(f"{n + 1} nodes" for n in sizes)], floatfmt=".2%"))
+
+
+def ladder():
+    """The chosen step's error over the least of a ladder from a quarter to four times that step."""
+    rows, sizes = [], (50, 100, 200)
+    for name in ("pendulum", "regulator", "spring", "motor", "van_der_pol"):
+        rows.append([name])
+        for nodes in sizes:
+            problem, grid, error = swing(nodes) if name == "pendulum" else known(name, nodes)
+            steps = octl.bridge.time_step(problem, grid) * 2 ** (np.arange(-4, 5) / 2)
+            errors = [error(octl.solve(problem, octl.Bridge(grid, dt=dt))) for dt in steps]
+            rows[-1].append(errors[4] / min(errors))
+    print(tabulate(rows, ["problem", *(f"{n} nodes" for n in sizes)], floatfmt=".2f"))
+
+
+def memory():
+    """Four states and two controls on 25⁴ nodes. Run it alone, since the peak is the process's."""
+    case = problems.two_masses()
+    solution, starts = octl.solve(case.problem, octl.Bridge(case.grid(25))), case.points()[:40]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    runs = octl.simulate(case.problem, solution.policy, initial=starts, duration=15)
+    excess = runs.cost.sum() / case.exact(starts).sum() - 1
+    print(f"values {case.error(solution):.1%}, closed loop {excess:+.1%}, peak {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    for part in (memory, pendulum, refine, ladder):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            print(f"\n{part.__doc__}")
+            part()
