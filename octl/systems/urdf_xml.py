@@ -16,7 +16,7 @@ from charset_normalizer import from_bytes
 from octl.core.errors import ModelError
 
 MOST_BYTES = 4_000_000
-MOST_ELEMENTS = 50_000
+MOST_ITEMS = 50_000
 # Robot tools accept "--" within a comment, and text before the declaration; XML parsers do not.
 _REMARKS = re.compile(r"<!--.*?(?:-->|\Z)|<\?.*?(?:\?>|\Z)|<!\[CDATA\[.*?(?:]]>|\Z)", re.DOTALL)
 _XACRO = "Expand it first with `xacro robot.xacro > robot.urdf`; octl runs no macros."
@@ -105,8 +105,10 @@ def read(source: str | PathLike[str], ignore: Collection[str] = ()) -> Element:
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal count
-        if (count := count + 1) > MOST_ELEMENTS or len(stack) > 50:
-            raise ModelError(f"The URDF has over {MOST_ELEMENTS:,} elements, or is over 50 deep.")
+        if (count := count + 1 + len(attributes)) > MOST_ITEMS or len(stack) > 50:
+            raise ModelError(
+                f"The URDF has over {MOST_ITEMS:,} tags and attributes, or is over 50 deep."
+            )
         kept = {name: value for name, value in attributes.items() if name not in ignore}
         owner = f", in {tag} `{kept.get('name', '')}`" if len(stack) == 2 else stack[-1].owner
         element = Element(tag, kept, parser.CurrentLineNumber, owner)

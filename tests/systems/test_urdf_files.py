@@ -127,7 +127,7 @@ def test_entities_are_neither_expanded_nor_read(tmp_path):
     ("text", "message"),
     [
         (ARM + " " * 4_000_000, "over 4 MB"),
-        (arm(("</robot>", "<a/>" * 60_000 + "</robot>")), "50,000 elements"),
+        (arm(("</robot>", "<a/>" * 60_000 + "</robot>")), "50,000 tags"),
         (arm(("</robot>", "<a>" * 5000)), "50 deep"),
         (random_robot(0, ["fixed"] * 400), "401 links"),
         (random_robot(0, ["revolute"] * 61), "61 moving joints"),
