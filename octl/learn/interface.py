@@ -1,5 +1,6 @@
 """An environment's observations and actions as states and controls."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -94,32 +95,34 @@ class Interface(Frozen):
 
     def checked_state(self, observation: Any) -> np.ndarray:
         """`state` for one observation. Raises ModelError unless it is as declared."""
-        flat = np.asarray(observation, float).ravel()
-        if flat.size != np.prod(self.observation_shape) or not np.isfinite(flat).all():
+        # Plain floats, since this runs at every step and NumPy's overhead would dominate.
+        flat = np.asarray(observation, float).ravel().tolist()
+        if len(flat) != math.prod(self.observation_shape) or not math.isfinite(sum(flat)):
             raise ModelError(
                 f"An observation must be finite and of shape {self.observation_shape}, but the "
                 f"environment gave {observation!r}."
             )
-        for i, j in zip(self.cosines, self.sines, strict=True):
-            if i != j and not 0.4 < np.hypot(flat[i], flat[j]) < 1.6:
+        state = []
+        for i, j in zip(self.cosines.tolist(), self.sines.tolist(), strict=True):
+            if i != j and not 0.4 < math.hypot(flat[i], flat[j]) < 1.6:
                 raise ModelError(
                     f"`angles` says that observations {i} and {j} are a cosine and a sine, but "
                     f"they were {flat[i]:.3g} and {flat[j]:.3g}."
                 )
-        return self.state(flat.reshape(self.observation_shape))
+            state.append(flat[i] if i == j else math.atan2(flat[j], flat[i]))
+        return np.array(state)
 
     def nearest(self, u: Any) -> np.ndarray:
         """The nearest controls that the environment can apply."""
-        u = self.controls.clip(np.asarray(u, float))
+        u = np.minimum(np.maximum(u, self.controls.lo), self.controls.hi)
         return np.rint(u) if self._whole else u.astype(self.action_type).astype(float)
 
-    def action(self, u: Any) -> Any:
-        """What `env.step` takes, for controls (..., controls)."""
-        u = self.nearest(u)
+    def action(self, u: np.ndarray) -> Any:
+        """What `env.step` takes, for controls (..., controls) that it can apply."""
         action = u.astype(self.action_type).reshape((*u.shape[:-1], *self.action_shape))
         return action.item() if not action.ndim and self._whole else action
 
-    @property
+    @cached_property
     def _whole(self) -> bool:
         return np.dtype(self.action_type).kind in "iu"
 
@@ -134,7 +137,8 @@ class Agent(Frozen):
     policy: Any
 
     def __call__(self, observation: Any, t: Any = 0.0) -> Any:
-        return self.interface.action(anywhere(self.policy, self.interface.state(observation), t))
+        u = anywhere(self.policy, self.interface.state(observation), t)
+        return self.interface.action(self.interface.nearest(u))
 
     def reset(self) -> None:
         """Forget the last episode, if the policy remembers it."""

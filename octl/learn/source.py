@@ -49,6 +49,7 @@ class Source:
     |---|---|
     | `states`, `controls` | `Space`s; each control has a finite span |
     | `box` | the range of the states: the grid's, else their spans, which may be infinite |
+    | `spanned` | whether `box` is where the answer should hold, and not just a bound |
     | `choices` | the controls (count, 1) of a discrete action space, else None |
     | `dt`, `horizon` | the period, and the time at which episodes terminate, or infinity |
     | `episode` | the most steps in an episode, as declared or else as seen so far, or None |
@@ -58,7 +59,8 @@ class Source:
 
     A problem is sampled by `to_gymnasium`, from anywhere on `grid` if one is given. For an
     environment, `angles` lists the (cosine, sine) pairs among the observations, and `grid` names
-    the states. `safety`, a solved `Reachability`, filters each control and rejects unsafe starts.
+    the states. `safety`, a solved `Reachability` or its `SafetyFilter`, filters each control and
+    rejects unsafe starts.
     Raises ModelError for a wrong setting, or an environment that breaks Gymnasium's rules.
     """
 
@@ -78,9 +80,10 @@ class Source:
             self._open(statement, dt, angles, grid)
         else:
             self._env, self.dt = statement, 1.0 if dt is None else positive("dt", dt)
-            self.interface = Interface.of(statement, angles, grid and grid.states)
+            self.interface = Interface.of(statement, angles, grid.states if grid else None)
         self.states, self.controls = self.interface.states, self.interface.controls
         self.box = Box(grid.lo, grid.hi) if grid else self.states.span
+        self.spanned = bool(grid or self.task)
         self.choices = self.interface.choices
         horizon = self.task.horizon if self.task else math.inf
         self.horizon = math.inf if isinstance(horizon, Free) else horizon
@@ -96,9 +99,13 @@ class Source:
     def t(self) -> float:
         return self._steps * self.dt
 
-    def reset(self) -> np.ndarray:
-        """Start an episode, ending any that is under way, and return its first state."""
+    def reset(self, seed: int | None = None) -> np.ndarray:
+        """Start an episode, ending any that is under way, and return its first state.
+
+        Episodes with the same `seed` start from the same state.
+        """
         self._close_episode()
+        self._seed = self._seed if seed is None else seed
         self.x = x = self.shield.safe_start(self._start) if self.shield else self._start()
         return x
 
@@ -106,11 +113,11 @@ class Source:
         """Apply the control `u` for one period. Once an episode has ended, call `reset` first."""
         assert self.x is not None, "reset comes first"
         t, x, u = self.t, self.x, self.interface.nearest(u)
-        u = self.shield.filter(x, u, t) if self.shield else u
+        u = self.interface.nearest(self.shield.filter(x, u, t)) if self.shield else u
         outcome = self._env.step(self.interface.action(u))
         self.x = after = self._observe(outcome, "step", 5)
         _, reward, terminated, truncated, info = outcome
-        if not math.isfinite(reward := float(np.squeeze(reward))):
+        if not math.isfinite(reward := float(np.asarray(reward).item())):
             raise ModelError(
                 f"A reward must be finite, but was {reward} at {self.states.describe(x)}."
             )
@@ -142,7 +149,8 @@ class Source:
         self._env = env = to_gymnasium(problem, dt, grid=grid, anywhere=grid is not None)
         self.dt, self.discount, model = env.dt, env.discount, problem.model
         self.task = Task(problem.horizon, problem.discount_rate, problem.initial, model.dt is None)
-        controls, reach = dict(model.controls), env.action_space
+        controls = dict(model.controls)
+        reach: Any = env.action_space
         for name, v in controls.items():
             span = reach.low[place := model.controls.places[name]], reach.high[place]
             if (

@@ -1,6 +1,6 @@
 """States and controls as a regressor's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import casadi as ca
@@ -26,7 +26,7 @@ class Encoding(NamedTuple):
         """(samples, inputs) for arrays (samples, components) laid side by side."""
         return np.hstack(self.axes(np.hstack(parts).T))
 
-    def axes(self, axes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def axes(self, axes: Iterable[np.ndarray]) -> list[np.ndarray]:
         """For each component's values, the (values, 1 or 2) inputs that they give."""
         return [np.column_stack(self._one(i, values, np)) for i, values in enumerate(axes)]
 

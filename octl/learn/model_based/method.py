@@ -34,7 +34,7 @@ class ModelBased(Learner):
     | `angles` | the places of each (cosine, sine) among an environment's observations |
     | `dt` | how long a problem holds each control; for an environment, the length of its step |
     | `discount` | the factor for each step, where the statement has none of its own |
-    | `safety` | a solved `Reachability`, whose filter guards every action, the answer's too |
+    | `safety` | a solved `Reachability` or its filter, to guard every action, the answer's too |
 
     Raises ModelError for a wrong setting, and SolveError if a compulsory target was never seen.
     """

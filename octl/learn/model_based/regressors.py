@@ -33,7 +33,7 @@ class Fit:
             [[features[known], y[known, None] - self.offset], [ridge, 0 * ridge[:, :1]]]
         )
         # QR, since the normal equations would lose the digits of a noiseless system.
-        factor = np.linalg.qr(stacked, "r")[:-1]
+        factor = np.asarray(np.linalg.qr(stacked, "r"))[:-1]
         self.coefficients = linalg.solve_triangular(factor[:, :-1], factor[:, -1])
         tried = np.linalg.qr(np.vstack([factor[:, :-1], features[~known]]), "r")
         self._whiten = linalg.inv(tried)

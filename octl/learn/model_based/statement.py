@@ -1,7 +1,7 @@
 """What was learned, as an ordinary `Problem`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import casadi as ca
@@ -13,11 +13,11 @@ from octl.core.runge_kutta import RK4
 from octl.core.space import Box, Space
 from octl.core.variables import Angle, Real
 from octl.learn.model_based.region import Region
-from octl.learn.model_based.regressors import Fit, Regressor
+from octl.learn.model_based.regressors import Fit, Regressor, spread
 from octl.learn.model_based.world import World
 from octl.learn.source import Source
 
-_CORRECTIONS = 2
+_CORRECTIONS, _PROBES = 2, 100
 
 
 def unbounded(states: Space, box: Box) -> Space:
@@ -59,18 +59,20 @@ def identified(
     continuous = task is not None and task.continuous
     fits = _rates(source, world, regressor, rng) if continuous else world.fits
 
-    def predict(fits: Sequence[Fit], *parts: Any) -> ca.SX:
-        e = encode(*map(ca.SX, parts))
-        return ca.vcat([fit.expression(e, ca.DM(fit.weights())) for fit in fits])
+    *changes, cost = (_simplest(source, world, fit, rng) for fit in fits)
 
     def dynamics(x: Any, u: Any) -> ca.SX:
-        change = predict(fits[:-1], x, u)
+        change = ca.vcat([part(ca.SX(x), ca.SX(u)) for part in changes])
         return change if continuous else stepped(source, ca.SX(x), change)
 
+    def payoff(x: Any) -> Any:
+        fit = world.payoff
+        return fit.expression(encode(ca.SX(x)), ca.DM(fit.weights())) if fit else 0
+
     def within(region: Region | None, sign: int) -> Callable[[Any], ca.SX] | None:
-        return region and (
-            lambda x: sign * region.expression(encode(ca.SX(x)), ca.DM(region.weights())) >= 0
-        )
+        if region is None:
+            return None
+        return lambda x: sign * region.expression(encode(ca.SX(x)), ca.DM(region.weights())) >= 0
 
     model = Model(
         dynamics,
@@ -80,14 +82,36 @@ def identified(
     )
     return Problem(
         model,
-        running_cost=lambda x, u: predict(fits[-1:], x, u),
-        terminal_cost=(lambda x: predict([world.payoff], x)) if world.payoff else 0,
+        running_cost=lambda x, u: cost(ca.SX(x), ca.SX(u)),
+        terminal_cost=payoff,
         horizon=task.horizon if task else math.inf,
         initial=task.initial if task else world.data.x[0],
         target=within(world.ended, 1),
         constraints=within(world.forbidden, -1),
         discount_rate=task.discount_rate if task else rate_of(discount, source.dt),
     )
+
+
+def _simplest(source: Source, world: World, fit: Fit, rng: np.random.Generator) -> ca.Function:
+    """The fit as a function of (x, u), made a polynomial of low degree in u if that is as good.
+
+    Most systems are affine in the controls, with a quadratic cost, and solvers exploit that.
+    """
+    x, u, s = (ca.SX.sym("z", n) for n in (source.states.size, source.controls.size, 1))
+    states = rng.permutation(world.data.x)[:_PROBES]
+    controls = rng.uniform(*source.controls.span, (len(states), source.controls.size))
+    wanted, middle = fit(world.encoding(states, controls)), np.mean(source.controls.span, axis=0)
+    along = world.encoding.symbolic(x, middle + s * (u - middle))
+    term = whole = fit.expression(along, ca.DM(fit.weights()))
+    series = 0
+    for degree in range(3):
+        series += ca.substitute(term, s, 0) / math.factorial(degree)
+        function = ca.Function("fit", [x, u], [series])
+        found = function.map(len(states))(states.T, controls.T).full().ravel()
+        if np.sqrt(np.mean((found - wanted) ** 2)) < min(fit.noise, 0.01 * spread(wanted)) / 5:
+            return function
+        term = ca.gradient(term, s)
+    return ca.Function("fit", [x, u], [ca.substitute(whole, s, 1)])
 
 
 def _rates(

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from octl.core.errors import ModelError, SolveError
+from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.core.progress import progress
-from octl.core.space import Box
 from octl.core.variables import Free
 from octl.learn.history import Checkpoint
 from octl.learn.interface import Appraisal, anywhere
@@ -26,7 +25,9 @@ if TYPE_CHECKING:
 _EXPLORING = 0.75
 # With no discount given, plans look this many episodes ahead.
 _EPISODES_AHEAD = 3
-_CHECKPOINTS = 1 / 16, 1 / 8, 1 / 4, 1 / 2
+# Noise on an explorer's controls, as a share of their range, so that no episode repeats another.
+_DITHER = 0.05
+_FIRST_CHECKPOINT = 1 / 30
 
 
 class Training:
@@ -45,29 +46,26 @@ class Training:
         self.seen: list[Transition] = []
 
     def run(self) -> ModelBasedSolution:
-        source, steps, regressor = self.source, self.settings.steps, self.settings.regressor
-        world = policy = None
-        checkpoints, times = [], self._refit_times()
-        recorded = {min(times, key=lambda time: abs(time - s * steps)) for s in _CHECKPOINTS}
+        settings, source, steps = self.settings, self.source, self.settings.steps
+        world, policy, eagerness = None, None, 0.0
+        checkpoints: list[Checkpoint] = []
         # The matrices are small, and the result must not depend on the number of threads.
         with threadpool_limits(1, "blas"), progress("ModelBased", total=steps) as bar:
-            for until in times:
-                while source.samples < until:
-                    self._act(policy)
-                    bar.update()
+            while True:
+                self._gather(policy, eagerness, world)
+                bar.update(source.samples - bar.n)
                 data = Transitions(*map(np.array, zip(*self.seen, strict=True)))
-                world = World(source, data, self._box(data, world), regressor, world, self.rng)
-                if until == steps:
-                    break
-                eagerness = self.settings.exploration * max(0, 1 - until / (_EXPLORING * steps))
+                world = World(source, data, settings.regressor, world, self.rng)
+                if source.samples == steps:
+                    return self._answer(world, checkpoints)
+                due = 2 * checkpoints[-1].samples if checkpoints else steps * _FIRST_CHECKPOINT
+                if due <= source.samples < _EXPLORING * steps:
+                    best, _ = self.planner.exploit(world, self.discount, final=False)
+                    checkpoints.append(Checkpoint(source.samples, source.outward(best)))
+                eagerness = settings.exploration * max(0, 1 - source.samples / (_EXPLORING * steps))
                 # What is unknown now will not stay so, which makes an explorer impatient.
-                patience = min(self.discount, 1 - 1 / max(steps / 8, 30)) if eagerness else None
-                policy = self.planner.explore(world, patience or self.discount, eagerness)
-                if until in recorded:
-                    best, _ = self.planner.exploit(world, self.discount, roughly=True)
-                    checkpoints.append(Checkpoint(until, source.outward(best)))
-            assert world
-            return self._answer(world, checkpoints)
+                patience = 1 - 1 / max(steps / 8, 30) if eagerness else 1
+                policy = self.planner.explore(world, min(patience, self.discount), eagerness)
 
     @property
     def discount(self) -> float:
@@ -80,43 +78,46 @@ class Training:
 
     def _planner(self) -> Any:
         settings, source = self.settings, self.source
-        return GridPlanner(source, settings.grid)
+        size, smooth = source.states.size, source.choices is None
+        suits_grid = size < 4 or (size in NODES and not smooth)
+        if settings.planner is None:
+            on_grid = settings.grid is not None or (suits_grid and not settings.lookahead)
+        else:
+            on_grid = settings.planner == "grid"
+        if on_grid:
+            return GridPlanner(source, settings.grid)
+        from octl.learn.model_based.mpc_planner import MPCPlanner
 
-    def _refit_times(self) -> list[int]:
-        """Counts of samples: close together at first, when the model changes most."""
-        steps, first = (
-            self.settings.steps,
-            max(20, 5 * (self.source.states.size + self.source.controls.size)),
-        )
-        times = [first]
-        while times[-1] < steps:
-            times.append(times[-1] + max(first, min(times[-1] // 2, steps // 7)))
-        return [time for time in times if time < steps - max(first / 2, steps / 20)] + [steps]
+        return MPCPlanner(source, settings.lookahead, self.rng)
 
-    def _act(self, policy: Any) -> None:
-        source, (lo, hi) = self.source, self.source.box
+    def _gather(self, policy: Any, eagerness: float, world: World | None) -> None:
+        """Act until the next refit: soon at first, and sooner after a mishap, lest it recur."""
+        source, steps, done = self.source, self.settings.steps, self.source.samples
+        least = max(20, 5 * (source.states.size + source.controls.size))
+        batch = max(least, min(done // 2, steps // 7))
+        batch = steps - done if steps - done < 1.4 * batch else batch
+        mishap = False
+        for k in range(batch):
+            if mishap and k >= batch / 3:
+                return
+            self.seen.append(step := self._act(policy, eagerness))
+            mishap |= world is not None and world.is_mishap(step)
+
+    def _act(self, policy: Any, eagerness: float) -> Transition:
+        source, (lo, hi), (least, most) = self.source, self.source.box, self.source.controls.span
         x = source.x
         # Samples far outside a declared range would only blur the model within it.
-        if x is None or (source.task and (np.maximum(lo - x, x - hi) > (hi - lo) / 8).any()):
+        if x is None or (source.spanned and (np.maximum(lo - x, x - hi) > (hi - lo) / 8).any()):
             x = source.reset()
             getattr(policy, "reset", lambda: None)()
-        if policy is not None:
-            u = anywhere(policy, x, source.t)
-        elif source.choices is not None:
-            u = self.rng.choice(source.choices)
+        if source.choices is not None:
+            u = self.rng.choice(source.choices) if policy is None else anywhere(policy, x, source.t)
+        elif policy is None:
+            u = self.rng.uniform(least, most)
         else:
-            u = self.rng.uniform(*source.controls.span)
-        self.seen.append(source.step(u))
-
-    def _box(self, data: Transitions, world: World | None) -> Box:
-        """The states' range. Where none is declared, it grows in leaps to hold those seen."""
-        seen, source = np.vstack([data.x, data.next]), self.source
-        lo, hi = seen.min(axis=0), seen.max(axis=0)
-        margin = np.where(hi > lo, (hi - lo) / 4, 1)
-        grown = source.states.clip(np.array([lo - margin, hi + margin]))
-        if world:
-            grown = np.where((world.box.lo <= lo) & (hi <= world.box.hi), world.box, grown)
-        return Box(*np.where(np.isfinite(source.box), source.box, grown))
+            dither = _DITHER * min(eagerness, 1) * (most - least)
+            u = np.clip(self.rng.normal(anywhere(policy, x, source.t), dither), least, most)
+        return source.step(u)
 
     def _answer(self, world: World, checkpoints: list[Checkpoint]) -> ModelBasedSolution:
         source = self.source
@@ -126,7 +127,7 @@ class Training:
                 "know where that is. Give it more `steps`, or a `grid` to start episodes from.",
                 source.history(checkpoints),
             )
-        best, value = self.planner.exploit(world, self.discount)
+        best, value = self.planner.exploit(world, self.discount, final=True)
         policy = source.outward(best)
         return ModelBasedSolution(
             policy,

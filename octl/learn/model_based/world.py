@@ -7,13 +7,16 @@ import numpy as np
 
 from octl.core.space import Box
 from octl.learn.model_based.encoding import Encoding
+from octl.learn.model_based.ranges import widest
 from octl.learn.model_based.region import Region, distances
 from octl.learn.model_based.regressors import Fit, Regressor, spread
 from octl.learn.model_based.solution import Transitions
-from octl.learn.source import Source
+from octl.learn.source import Source, Transition
 
 # A state within this share of its range from a bound has run into it.
 _TOUCHING = 0.005
+# The scale of costs is their standard deviation, but at least this share of their mean.
+_LEAST_SCALE = 0.03
 
 
 class World:
@@ -28,13 +31,14 @@ class World:
         self,
         source: Source,
         data: Transitions,
-        box: Box,
         regressor: Regressor,
         previous: "World | None",
         rng: np.random.Generator,
     ) -> None:
         states, controls = source.states, source.controls
-        self.data, self.box = data, box
+        self.data = data
+        self.box: Box = widest(source, data, previous.box if previous else None)
+        box = self.box
         self.encoding = Encoding.of(
             np.r_[box.lo, controls.span.lo],
             np.r_[box.hi, controls.span.hi],
@@ -58,44 +62,67 @@ class World:
         self.noise = np.sqrt(np.nanmean(misses**2, axis=0))
         costs = np.where(self.going, -data.reward, np.nan)
         self.cost = regressor.for_costs().fit(e, costs, before[-1], rng)
-        self.least_cost, self.cost_scale = float(np.nanmin(costs)), spread(costs)
+        self.least_cost = float(np.nanmin(costs))
+        self.cost_scale = max(spread(costs), _LEAST_SCALE * abs(self.cost.offset))
 
-        self._visited = self.encoding(data.next)
-        extra = (-data.reward - self.cost(e)) / (source.discount or 1)
-        self._learn_ends(source, extra, regressor.for_costs(), rng)
+        self._visited, self._task = self.encoding(data.next), source.task
+        self.lifetime = source.episode or source.samples
+        if source.discount and source.discount < 1:
+            self.lifetime = 1 / (1 - source.discount)
+        self._learn_ends(source, regressor.for_costs(), rng)
 
     @property
     def fits(self) -> list[Fit]:
         """Each state's change, then the cost."""
         return [*self.changes, self.cost]
 
+    @property
+    def regions(self) -> list[Region]:
+        return [region for region in (self.ended, self.forbidden) if region]
+
+    @property
+    def toll(self) -> float:
+        """A cost for each step in a risky place: high, but never worse than the ending risked."""
+        return (
+            0.9 * self.forbidden.stake / self.lifetime if self.forbidden else 10 * self.cost_scale
+        )
+
     def information(self, e: np.ndarray) -> np.ndarray:
         """What one more sample at each input would teach, in nats, summed over the fits."""
-        return sum(np.log1p(fit.doubt(e)) for fit in self.fits) / 2
+        return np.log1p([fit.doubt(e) for fit in self.fits]).sum(axis=0) / 2
 
     def remoteness(self, e: np.ndarray) -> np.ndarray:
         """How far each encoded state is from those seen, and so how unsure its ending is."""
         return distances(e, self._visited)
 
-    def _learn_ends(
-        self, source: Source, extra: np.ndarray, regressor: Regressor, rng: np.random.Generator
-    ) -> None:
-        """`extra` is what each step cost beyond the running cost."""
+    def is_mishap(self, step: Transition) -> bool:
+        """Whether a step ended its episode badly."""
+        return step.terminated and (step.violated or bool(self._is_failure(-step.reward)))
+
+    def _is_failure(self, cost: Any) -> Any:
+        """An environment marks no failures, but ending on one costs more than going on would."""
+        return (self._task is None) & (cost > self.cost.offset * self.lifetime + self.cost_scale)
+
+    def _learn_ends(self, source: Source, regressor: Regressor, rng: np.random.Generator) -> None:
         data, after = self.data, self._visited
-        paid, failed = data.terminated & ~data.violated, data.terminated & data.violated
+        extra = (-data.reward - self.cost(self.encoding(data.x, data.u))) / (source.discount or 1)
+        failed = data.terminated & (data.violated | self._is_failure(-data.reward))
+        paid = data.terminated & ~failed
         early = paid & (data.t + 1.5 * source.dt < source.horizon)
         alive = np.vstack([self.encoding(data.x[data.t == 0]), after[~data.terminated]])
         self.payoff = regressor.fit(after[paid], extra[paid], None, rng) if paid.any() else None
-        self.ended: Region | None = None
-        self.forbidden: Region | None = None
-        self.charge = 0.0
-        if early.any():
-            going_on = self.cost.offset * (source.episode or source.samples)
-            others = np.vstack([alive, after[failed]])
-            self.ended = Region(after[early], others, welcome=extra[early].mean() < going_on)
-        if failed.any():
-            self.forbidden = Region(after[failed], np.vstack([alive, after[paid]]), welcome=False)
-            self.charge = float(extra[failed].mean())
+        self.charge = float(extra[failed].mean()) if failed.any() else 0.0
+
+        def region(
+            ends: np.ndarray, others: np.ndarray, least: float, most: float
+        ) -> Region | None:
+            if not ends.any():
+                return None
+            stake = np.clip(extra[ends].mean() - self.cost.offset * self.lifetime, least, most)
+            return Region(after[ends], np.vstack([alive, after[others]]), float(stake))
+
+        self.ended = region(early, failed, -np.inf, 0)
+        self.forbidden = region(failed, paid, self.cost_scale, np.inf)
 
 
 def _unless_too_few(kept: np.ndarray) -> np.ndarray:
