@@ -95,8 +95,9 @@ class Plan(Solution):
 
     def __repr__(self) -> str:
         return (
-            f"{type(self).__name__}({self.mdp.n_states:,} states, initial_value={self.initial_value:.7g}, "
-            f"error ≤ {self.error:.2g}, {self.iterations:,} iterations, {self.seconds:.2g} s)"
+            f"{type(self).__name__}({self.mdp.n_states:,} states, "
+            f"initial_value={self.initial_value:.7g}, error ≤ {self.error:.2g}, "
+            f"{self.iterations:,} iterations, {self.seconds:.2g} s)"
         )
 
     def _look_up(self, table: np.ndarray, stages: np.ndarray | None, x: Any, t: int) -> Any:

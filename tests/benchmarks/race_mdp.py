@@ -116,12 +116,10 @@ def with_mdpsolver(case, discount, method):
         return [rows[i : i + width] for i in range(0, len(rows), width)]
 
     lists = {"tranMatProbs": nested(matrix.data), "tranMatColumns": nested(matrix.indices)}
-    models = [mdpsolver.model() for _ in range(2)]
-    for model in models:
-        model.mdp(discount, rewards.tolist(), **lists)
+    model = mdpsolver.model()
+    model.mdp(discount, rewards.tolist(), **lists)
 
     def work():
-        model = models.pop()
         model.solve(method, TOL, parallel=os.environ.get("OMP_NUM_THREADS") != "1")
         return np.array(model.getValueVector()), model.getPolicy()
 
@@ -129,20 +127,20 @@ def with_mdpsolver(case, discount, method):
 
 
 def race(case, discount, sweeps, methods):
-    """Only the methods and settings that were a peer's fastest on a case are run."""
+    """QuantEcon's VI and PI are far slower than its MPI, whose two best `sweeps` are raced."""
     given = case, discount
     entries = [Entry("octl", octl_planner, given)]
     for k in sweeps:
         entries += [Entry(f"QuantEcon MPI, k = {k}", with_quantecon, (*given, "mpi", k), QUANTECON)]
     for method in methods:
         name = f"mdpsolver {method.upper()}"
-        entries += [Entry(name, with_mdpsolver, (*given, method), MDPSOLVER, repeats=1)]
+        entries += [Entry(name, with_mdpsolver, (*given, method), MDPSOLVER, repeats=0)]
     return Race(f"MDP: {case}, γ = {discount}", entries, accuracy=TOL, target=2)
 
 
 RACES = [
     race("Garnet", 0.99, (5, 10), ["vi"]),
     race("forest", 0.99, (5, 10), ["mpi"]),
-    race("pendulum", 0.99, (10, 20), ["mpi"]),
-    race("pendulum", 0.999, (40, 80), ["mpi"]),
+    race("pendulum", 0.99, (10, 20), ["vi"]),
+    race("pendulum", 0.999, (40, 80), ["vi"]),
 ]
