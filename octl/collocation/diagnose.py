@@ -1,6 +1,6 @@
 """Why a solve failed, in the user's names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -62,7 +62,7 @@ def explain_failure(transcription: Transcription, outcome: Outcome, paths: Seque
 
 
 def explain_stall(
-    estimates: Sequence[Estimate], error: float, size: float, method: "Collocation", rounds: int
+    estimates: Iterable[Estimate], error: float, size: float, method: "Collocation", rounds: int
 ) -> str:
     """Which error refinement could not bring within the tolerance."""
     found = [(error / size / 1e3, "the cost")]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from octl.collocation.aim import towards_rest, towards_target, travel_time
 from octl.collocation.path import Sketch
-from octl.collocation.stage import Stage, shared, upper_limits
+from octl.collocation.stage import Stage, shared
 from octl.core.checks import numbers
 from octl.core.errors import ModelError, listing, unknown
 from octl.core.piecewise import Piecewise
@@ -16,7 +17,6 @@ from octl.core.space import Box
 from octl.core.timescale import rates
 from octl.core.trajectory import Trajectory
 from octl.core.variables import Free
-from octl.nlp import evaluate
 
 _UNIT = np.array([0.0, 1.0])
 
@@ -65,13 +65,15 @@ def from_names(
             raise ModelError(f"In `guess`: {unknown(name, 'unknown', [*states, *controls, *free])}")
     sketch = Sketch(now, duration, p, *map(_lines, columns.values()))
     if problem.target and not given.keys() & states.places.keys():
-        sketch = _aimed(problem, stage, sketch)
+        sketch = towards_target(problem, stage, sketch)
+    elif problem.horizon == math.inf and not given.keys() & states.places.keys():
+        sketch = towards_rest(problem, stage, sketch)
     if (
         isinstance(problem.horizon, Free)
         and problem.horizon.guess is None
         and "horizon" not in given
     ):
-        sketch = sketch.replace(duration=_travel_time(problem, stage, sketch))
+        sketch = sketch.replace(duration=travel_time(problem, stage, sketch))
     return sketch
 
 
@@ -97,7 +99,7 @@ def from_trajectory(
     else:
         # A path to a given end is stretched so that it still gets there.
         duration, length = horizon, length if length and problem.final else horizon
-    s = np.union1d(np.linspace(0, 1, 201), ((t - t[0]) / length)[:: 1 + len(t) // 2000].clip(0, 1))
+    s = merged(np.linspace(0, 1, 201), ((t - t[0]) / length)[:: 1 + len(t) // 2000].clip(0, 1))
     x, u = trajectory(t[0] + length * s), trajectory.control(t[0] + length * s)
     if not (np.isfinite(x).all() and np.isfinite(u).all()):
         raise ModelError("The guess holds values that are NaN or infinite. Try a plainer guess.")
@@ -145,7 +147,7 @@ def shaken(sketch: Sketch, sizes: np.ndarray, amount: float, rng: np.random.Gene
 
     Even a little moves it off a line of symmetry, or off the zero of a square root.
     """
-    s = np.union1d(np.linspace(0, 1, 65), sketch.state.breaks)
+    s = merged(np.linspace(0, 1, 65), sketch.state.breaks)
     x, u = sketch.state(s), sketch.control(s)
     n, m, waves = x.shape[1], u.shape[1], np.arange(1, 4)
     heights = amount * sizes[: n + m] * rng.uniform(-1, 1, (3, n + m)) / waves[:, None]
@@ -178,6 +180,12 @@ def whole_steps(problem: Problem, duration: float) -> float:
     return max(math.ceil(duration / dt - 1e-9), 8) * dt if dt else duration
 
 
+def merged(*grids: np.ndarray) -> np.ndarray:
+    """Their union. NumPy's own would import its masked arrays, which takes as long as a solve."""
+    s = np.sort(np.concatenate(grids))
+    return s[np.append(True, np.diff(s) > 0)]
+
+
 def _place(problem: Problem, name: str) -> int:
     layout = problem.model.p_layout
     return sum(math.prod(layout[other]) for other in list(layout)[: list(layout).index(name)])
@@ -197,47 +205,9 @@ def _nearest(box: Box, x: np.ndarray) -> np.ndarray:
 
 def _lines(columns: list[np.ndarray]) -> Piecewise:
     grids = [np.linspace(0, 1, len(column)) for column in columns]
-    s = np.unique(np.concatenate([_UNIT, *grids]))
+    s = merged(_UNIT, *grids)
     values = [np.interp(s, grid, column) for grid, column in zip(grids, columns, strict=True)]
     return Piecewise.linear(s, np.reshape(values, (len(columns), len(s))).T)
-
-
-def _aimed(problem: Problem, stage: Stage, sketch: Sketch) -> Sketch:
-    """The straight line, ending near the target instead: a few steps of Gauss and Newton's."""
-    inputs, n, ends = sketch.ends(stage.free), stage.n, stage.ends
-    upper = upper_limits(problem.boundary, problem.target)
-    rows, loose = slice(1, 1 + len(upper)), np.less(*problem.final_box)
-    for _ in range(8):
-        g = evaluate(ends.values, inputs, sketch.p)[0][0, rows]
-        slopes = ends.jacobian(inputs[0], sketch.p).full()[rows, n : 2 * n] * loose
-        broken = (g < 0) | (upper == 0)
-        if not (broken.any() and np.isfinite(slopes).all() and np.isfinite(g).all()):
-            break
-        inputs[0, n : 2 * n] -= np.linalg.lstsq(slopes[broken], g[broken])[0]
-    line = problem.model.states.clip(inputs[0, : 2 * n].reshape(2, n))
-    return sketch.replace(state=Piecewise.linear(_UNIT, line))
-
-
-def _travel_time(problem: Problem, stage: Stage, sketch: Sketch) -> float:
-    """About how long the drift and the bounded controls need to cover the guess's distance."""
-    n, controls, horizon = stage.n, problem.model.controls, problem.horizon
-    inputs = sketch.replace(duration=1.0).inputs(np.array([0.4]), stage.free)
-    drift = np.abs(evaluate(stage.path.values, inputs, sketch.p)[0][0, 1 : 1 + n])
-    slopes = np.abs(np.nan_to_num(stage.path.jacobian(inputs[0], sketch.p).full()[1 : 1 + n]))
-    push = drift + slopes[:, n : n + stage.m] @ np.nan_to_num(
-        (controls.hi - controls.lo) / 2, posinf=0
-    )
-    coupling = slopes[:, :n] * (1 - np.eye(n))
-    times = np.logspace(-9, 9, 145)[:, None]
-    reach = times * push
-    for _ in range(min(n - 1, 4)):
-        reach = times * (push + reach @ coupling.T / 2)
-    distance = np.ptp(sketch.state(np.linspace(0, 1, 21)), axis=0)
-    enough = (reach >= distance).all(axis=1)
-    if enough[0] or not enough[-1]:
-        return sketch.duration
-    assert isinstance(horizon, Free)
-    return float(np.clip(2 * times[enough.argmax(), 0], horizon.lo, horizon.hi))
 
 
 def _settling_time(problem: Problem, trajectory: Trajectory) -> float:

@@ -46,7 +46,7 @@ class Tail:
         excess = self.cost / (self.tol * size / 3)
         if excess <= 1 and path.duration >= self._least:
             return None
-        self._stalls += ratio > 0.9 and not problem.discount_rate
+        self._stalls += 1 if ratio > 0.9 and not problem.discount_rate else 0.3
         if self._stalls > _PATIENCE:
             raise SolveError(
                 f"The cost is still growing at t = {path.duration:.3g}, where it has reached "

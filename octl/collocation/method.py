@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from octl.collocation.adapt import Search
+from octl.collocation.adapt import converge
 from octl.collocation.diagnose import check_tables
 from octl.collocation.magnitudes import joined_leg
 from octl.collocation.schemes import SCHEMES
@@ -107,14 +107,12 @@ class Collocation(Method):
         return best
 
     def _solve(self, statement: Phases, guess: Any) -> Optimum:
-        setups, informed = first_setups(self, statement, guess, split=True)
-        best = Search(self, statement, informed).run(setups)
+        best = converge(self, statement, *first_setups(self, statement, guess, split=True))
         pairs = zip(best.phases, statement.problems, strict=True)
         legs = [joined_leg(leg, problem, self.tol) for leg, problem in pairs]
         if all(legs):
             return best.replace(phases=tuple(legs))
-        setups, informed = first_setups(self, statement, guess)
-        return Search(self, statement, informed).run(setups)
+        return converge(self, statement, *first_setups(self, statement, guess))
 
 
 def as_phases(statement: Problem | Phases) -> Phases:

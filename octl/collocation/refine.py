@@ -81,7 +81,9 @@ def _plan(e: Estimate, k: int, degree: int, tol: float, summed: float) -> tuple[
         return junctions, _shared_out(junctions, degree)
     sample, row = np.unravel_index(e.breaches[k].argmax(), e.breaches.shape[1:])
     on_states = row < e.stage.n or (e.stage.on_states & ~e.stage.equalities)[row - e.stage.n]
-    if breach > 1 and on_states or e.riding[k] and e.state[k] <= tol:
+    # A constraint that is active all through the interval leaves the solution smooth.
+    along = e.breaches[k, :, row].min() > -10 * max(e.violation[k], tol)
+    if not along and ((breach > 1 and on_states) or (e.riding[k] and e.state[k] <= tol)):
         spot = e.s[sample].clip(0.1, 0.9) if breach > 1 else 0.5
         cuts = [spot] if excess < 30 else [spot * 0.7, spot, spot + 0.3 * (1 - spot)]
         return cuts, _shared_out(cuts, min(degree, 5))

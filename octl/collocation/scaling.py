@@ -119,13 +119,12 @@ def _responses(stage: Stage, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
     """Δ·|ℓ, f| at the guess, and its largest change, (variables, steps, 1 + n), for each step."""
     inputs, rows = sketch.inputs(np.array([0.3, 0.7]), stage.free), 1 + stage.n
     base = evaluate(stage.path.values, inputs, sketch.p)[0][:, :rows]
-    responses = []
-    for j in range(inputs.shape[1] - 3):
-        moved = np.tile(inputs, (len(_STEPS), 2, 1, 1))
-        moved[..., j] += np.outer(_STEPS, [1, -1])[..., None]
+    responses, directions = [], np.eye(inputs.shape[1])[:-3]
+    for some in np.array_split(directions, 1 + len(directions) // 16):
+        moved = inputs + np.multiply.outer(np.outer(_STEPS, [1, -1]), some)[..., None, :]
         values = evaluate(stage.path.values, moved.reshape(-1, inputs.shape[1]), sketch.p)[0]
-        change = values[:, :rows].reshape(len(_STEPS), 2, *base.shape) - base
-        responses.append(_finite(np.abs(change)).max(axis=(1, 2)))
+        change = values[:, :rows].reshape(*moved.shape[:3], *base.shape) - base
+        responses += [*_finite(np.abs(change)).max(axis=(1, 3)).swapaxes(0, 1)]
     return _finite(np.abs(base)).mean(axis=0), np.maximum.accumulate(responses, axis=1)
 
 

@@ -68,14 +68,14 @@ class Stage:
         t, x, u = self._t, self._x, self._u
         duration, share = ca.SX.sym("duration"), ca.SX.sym("share")
         if dt := self.parts.dt:
-            gains = self._rates(t, x) - ca.vertcat(0, x, ca.SX(len(self.parts.integrands), 1))
+            gains = self._here[0] - ca.vertcat(0, x, ca.SX(len(self.parts.integrands), 1))
             rates = duration * gains / dt
         elif self.parts.substeps:
             rates = self._shoot(duration * share) / share
         else:
-            rates = duration * self._rates(t, x)
+            rates = duration * self._here[0]
         inputs = ca.vertcat(x, u, self._q, t, duration, share)
-        return Element(inputs, self._shared, rates[0], ca.vertcat(rates[1:], self._clauses(t, x)))
+        return Element(inputs, self._shared, rates[0], ca.vertcat(rates[1:], self._here[1]))
 
     @cached_property
     def ends(self) -> Element:
@@ -105,8 +105,7 @@ class Stage:
         Hamiltonian H; the sizes of x and u. Results: the rates; the constraints g; ∂H/∂u; the
         diagonal of ∂²H/∂u²; how much g can change; and ∂g/∂u for the caps.
         """
-        t, x, u = self._t, self._x, self._u
-        rates, g = self._rates(t, x), self._clauses(t, x)
+        t, x, u, (rates, g) = self._t, self._x, self._u, self._here
         weights = ca.SX.sym("weights", rates.numel() + g.numel())
         sizes = ca.SX.sym("sizes", self.n + self.m)
         slope = ca.gradient(ca.dot(weights, ca.vertcat(rates, g)), u)
@@ -122,12 +121,16 @@ class Stage:
         """Which controls enter linearly, with only fixed limits: they switch or are singular."""
         if not self.m:
             return np.zeros(0, bool)
-        rates, u = self._rates(self._t, self._x), self._u
+        rates, u = self._here[0], self._u
         slope = ca.gradient(ca.dot(ca.SX.sym("weights", rates.numel()), rates), u)
         curved = np.array(ca.DM(ca.jacobian(slope, u).sparsity(), 1)).diagonal() > 0
         tied = self.steers[~(self.caps & self.stateless)].any(axis=0)
         # An equality on states alone settles the controls at every point.
         return ~curved & ~tied & ~(self.equalities & self.on_states).any()
+
+    @cached_property
+    def _here(self) -> tuple[ca.SX, ca.SX]:
+        return self._rates(self._t, self._x), self._clauses(self._t, self._x)
 
     def _discount(self, t: ca.SX) -> ca.SX:
         return ca.exp(-self._shared[-1] * t) if self.parts.discounted else ca.SX(1)

@@ -19,9 +19,9 @@ from octl.core.errors import ModelError
 from octl.core.phases import Phases
 from octl.core.piecewise import Piecewise
 from octl.core.problem import Problem
-from octl.core.simulate import simulate
 from octl.core.trajectory import Trajectory
 from octl.core.variables import Free
+from octl.nlp import evaluate
 
 if TYPE_CHECKING:
     from octl.collocation.method import Collocation
@@ -146,6 +146,8 @@ def _simulated(problem: Problem, policy: Any, left: Mapping[str, float]) -> Traj
             "`guess` must be a solution, a trajectory, a policy, or a dict from names to values, "
             f"but is {policy!r}."
         )
+    from octl.core.simulate import simulate
+
     model, horizon = problem.model, problem.horizon
     x0 = np.array([left.get(label, np.nan) for label in model.states.labels])
     free = {name: v.start for name, v in model.params.items() if isinstance(v, Free)}
@@ -183,14 +185,28 @@ def _mesh(
     elif intervals or method.scheme != "radau":
         breaks = np.linspace(0, 1, (intervals or 50) + 1)
     else:
-        breaks = _along(sketch, sizes[: stage.n], 20 if orders.any() else 7, informed)
+        least = max(7, min(_turns(stage, sketch) / 3, 60)) * (3 if orders.any() else 1)
+        breaks = _along(sketch, sizes[: stage.n], least, informed)
     return Mesh.plain(method.scheme, breaks, method.degree or (3 if orders.any() else 6), orders)
 
 
-def _along(sketch: Sketch, sizes: np.ndarray, least: int, informed: bool) -> np.ndarray:
+def _turns(stage: Stage, sketch: Sketch) -> float:
+    """The radians of swing, or the e-folds of growth, that the linearised dynamics go through.
+
+    A mesh that is too coarse for them damps them, and leads to a false optimum. Decay is harmless.
+    """
+    n, jacobian = stage.n, stage.path.jacobian
+    inputs = sketch.inputs(np.array([0.01, 0.3, 0.6, 0.99]), stage.free)
+    slopes = np.zeros((len(inputs), *jacobian.size_out(0)))
+    slopes[:, *jacobian.sparsity_out(0).get_triplet()] = evaluate(jacobian, inputs, sketch.p)[0]
+    modes = np.linalg.eigvals(np.nan_to_num(slopes[:, 1 : 1 + n, :n], posinf=0, neginf=0))
+    return np.where(modes.real > -np.abs(modes.imag), np.abs(modes), 0).max(axis=1).mean()
+
+
+def _along(sketch: Sketch, sizes: np.ndarray, least: float, informed: bool) -> np.ndarray:
     """Breaks that are even, or for an informed guess closer where its states move."""
     s = np.linspace(0, 1, 401)
     travel = np.abs(np.diff(sketch.state(s) / sizes, axis=0)).max(axis=1)
-    count = int(np.clip(least * travel.sum() / 2.5, least, 30 * least))
+    count = int(np.clip((20 if least > 20 else 7) * travel.sum() / 2.5, least, max(least, 200)))
     effort = np.append(0, np.cumsum(np.sqrt(travel / (travel.mean() or 1)) * informed + 0.2))
     return np.interp(np.linspace(0, effort[-1], count + 1), effort, s)

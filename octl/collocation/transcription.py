@@ -221,7 +221,9 @@ class Phase:
         upper = np.concatenate([upper, along, along])[used]
         multipliers = self.old.on_ends[self.end_slots] if self.old else 0
         self.conditions = self.assembly.rows(0, upper, scales.ends[self.end_slots], multipliers)
-        self.ends.write(np.append(COST, self.conditions), 0, np.append(0, self.end_slots))
+        self.ends.write(self.conditions, 0, self.end_slots)
+        if stage.ends.has_cost:
+            self.ends.write(COST, 0, 0)
 
     def _carried(self, name: str, count: int) -> np.ndarray:
         """The guess's multipliers at the new points."""

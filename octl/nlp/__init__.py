@@ -2,7 +2,7 @@
 
 from octl.nlp.assembly import COST, Assembly, Block, Outcome
 from octl.nlp.element import Element, evaluate
-from octl.nlp.ipopt import Point, Program, Result
+from octl.nlp.ipopt import Point, Program, Result, warm_options
 
 __all__ = [
     "COST",
@@ -14,4 +14,5 @@ __all__ = [
     "Program",
     "Result",
     "evaluate",
+    "warm_options",
 ]

@@ -165,19 +165,23 @@ def _program(
     weights = [ca.MX.sym("on_f"), ca.MX.sym("on_g", height - 1)]
     seed, top = ca.vertcat(*weights), ca.DM(ca.Sparsity.unit(height, COST), 1)
 
-    values, jacobian, hessian = a @ z + offset, a, ca.MX(size, size)
-    cost, gradient = values[COST], a.T @ top
-    for k, (element, reads, _) in enumerate(blocks):
+    values, jacobian, hessian = ca.mac(a, z, offset), a, ca.MX(size, size)
+    cost, gradient = values[COST], ca.mtimes(a.T, top)
+    for k, (element, reads, writes) in enumerate(blocks):
+        if not writes.places:
+            continue
         b, constants, p, w = rest[4 * k : 4 * k + 4]
-        count = reads.height // element.size
-        at = ca.reshape(b @ z + constants, element.size, count), p
-        seeds = ca.reshape(ca.densify(w.T @ seed), element.results, count)
-        shares = ca.densify(w[COST, :: element.results])
-        values += w @ ca.vec(repeated(element.values, count)(*at))
-        cost += ca.dot(shares, repeated(element.cost, count)(*at))
-        gradient += b.T @ ca.vec(repeated(element.gradient, count)(*at, shares))
-        jacobian += w @ (_diagonal(element.jacobian, count, *at) @ b)
-        hessian += b.T @ (_diagonal(element.hessian, count, *at, seeds) @ b)
+        count, bt, wt = reads.height // element.size, b.T, w.T
+        at = [ca.reshape(ca.mac(b, z, constants), element.size, count), p]
+        values = ca.mac(w, ca.vec(_over(element.values, count, at)), values)
+        jacobian += ca.mtimes(w, ca.mtimes(_diagonal(element.jacobian, count, at), b))
+        if element.has_cost:
+            shares = ca.densify(w[COST, :: element.results])
+            cost += ca.dot(shares, _over(element.cost, count, at))
+            gradient += ca.mtimes(bt, ca.vec(_over(element.gradient, count, [*at, shares])))
+        if element.hessian.nnz_out(0):
+            seeds = ca.reshape(ca.densify(ca.mtimes(wt, seed)), element.results, count)
+            hessian += ca.mtimes(bt, ca.mtimes(_diagonal(element.hessian, count, [*at, seeds]), b))
 
     g, jacobian = values[1:, 0], jacobian[1:, :]
     upper = ca.project(hessian, ca.triu(hessian.sparsity()))
@@ -190,7 +194,11 @@ def _program(
     return program, np.bincount(np.array(jacobian.sparsity().row(), int), minlength=height - 1) > 0
 
 
-def _diagonal(function: ca.Function, count: int, *arguments: ca.MX) -> ca.MX:
+def _over(function: ca.Function, count: int, arguments: list[ca.MX]) -> ca.MX:
+    return repeated(function, count).call(arguments)[0]
+
+
+def _diagonal(function: ca.Function, count: int, arguments: list[ca.MX]) -> ca.MX:
     """The matrices that `function` gives at `count` points, along a diagonal."""
-    pattern = ca.diagcat(*[function.sparsity_out(0)] * count)
-    return ca.sparsity_cast(repeated(function, count)(*arguments), pattern)
+    pattern = ca.kron(ca.Sparsity.diag(count), function.sparsity_out(0))
+    return ca.sparsity_cast(_over(function, count, arguments), pattern)

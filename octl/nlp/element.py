@@ -1,25 +1,24 @@
 """A small function that a large program repeats at many points."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import casadi as ca
 import numpy as np
-
-from octl.native import Formula
 
 
 class Element:
     """A `cost` and other `outputs`, as functions of one point's `inputs` and shared `p`.
 
     Derivatives are taken once, here, which is why a program on new points costs little to build.
+    Whoever makes an element must keep alive any `Table` that it reads.
     """
 
     def __init__(self, inputs: ca.SX, p: ca.SX, cost: ca.SX, outputs: ca.SX) -> None:
-        self._formula = Formula([inputs, p], [ca.vertcat(cost, outputs)])
-        self.values = self._formula.function
-        self.size, self.results = inputs.numel(), 1 + outputs.numel()
         self._v, self._p = inputs, p
-        self._all, self._seeds = self.values(inputs, p), ca.SX.sym("seed", self.results)
+        self.values = self._function(ca.densify(ca.vertcat(cost, outputs)))
+        self.has_cost = not cost.is_zero()
+        self.size, self.results = inputs.numel(), 1 + outputs.numel()
+        self._all, self._seeds = self.values.call([inputs, p])[0], ca.SX.sym("seed", self.results)
 
     @cached_property
     def cost(self) -> ca.Function:
@@ -52,6 +51,7 @@ class Element:
         return ca.Function("element", [self._v, self._p, *more], [result], {"cse": True})
 
 
+@lru_cache(maxsize=256)
 def repeated(function: ca.Function, count: int) -> ca.Function:
     """`function` at `count` points, which share its second argument."""
     shared = [i == 1 for i in range(function.n_in())]

@@ -23,8 +23,12 @@ _FAILURES = {
 }
 _SUCCESSES = ("Solve_Succeeded", "Solved_To_Acceptable_Level", "Feasible_Point_Found")
 _PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
-_WARM = {"warm_start_init_point": "yes", "mu_init": 1e-6, "mu_strategy": "monotone"}
-_WARM |= {f"warm_start_{push}": 1e-6 for push in _PUSHES}
+
+
+def warm_options(barrier: float = 1e-6) -> dict[str, Any]:
+    """IPOPT's options for a warm start. Raise `barrier` if the active limits may change."""
+    options = {"warm_start_init_point": "yes", "mu_init": barrier, "mu_strategy": "monotone"}
+    return options | {f"warm_start_{push}": barrier for push in _PUSHES}
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Program:
             "acceptable_constr_viol_tol": 100 * tol,
             "acceptable_iter": 8,
             "max_iter": max_iterations,
-            "bound_relax_factor": 0,
+            "bound_relax_factor": 0,  # Or a root would be taken just below a bound of zero.
             "honor_original_bounds": "yes",
             "mu_strategy": "adaptive",
             "mumps_pivot_order": 6,  # QAMD is quick, and copes with dense rows such as a free time.
@@ -120,7 +124,7 @@ class Program:
         given = {"p": p, "lbx": bounds[0], "ubx": bounds[1], "lbg": limits[0], "ubg": limits[1]}
         if isinstance(start, Point):
             given |= {"x0": start.x, "lam_x0": start.bound_multipliers, "lam_g0": start.multipliers}
-            options = _WARM | dict(options or {})
+            options = warm_options() | dict(options or {})
         else:
             given["x0"] = start
         solver = self._solver(options or {})

@@ -259,3 +259,58 @@ KNOWN = [
     *(step_in_time, fast_reference, disc_target, endless, endless_offset, endless_mass),
     *(endless_steps, stiff, growth, cake, moving_limit),
 ]
+
+
+def in_other_units(problem, guess, factors):
+    """With each state, each control, time and the cost multiplied by its factor, in that order."""
+    model, n = problem.model, problem.model.states.size
+    on_x, on_u, clock, money = factors[:n], factors[n:-2], *factors[-2:]
+
+    def space(old, scales):
+        return {
+            k: Real(*ends)
+            for k, *ends in zip(old.labels, old.lo * scales, old.hi * scales, strict=True)
+        }
+
+    def along(function, factor):
+        return lambda t, x, u, p: (
+            factor * octl.array(function(t / clock, x / on_x, u / on_u, p, np.zeros(0)))
+        )
+
+    def ends(box):
+        return {
+            k: (lo, hi)
+            for k, lo, hi in zip(model.states.labels, box.lo * on_x, box.hi * on_x, strict=True)
+            if np.isfinite(lo)
+        }
+
+    horizon, limits = problem.horizon, problem.constraints
+    if isinstance(horizon, Free):
+        horizon = Free(
+            horizon.lo * clock, horizon.hi * clock, guess=horizon.guess and horizon.guess * clock
+        )
+    scaled = Problem(
+        Model(
+            along(model.dynamics, on_x / clock),
+            states=space(model.states, on_x),
+            controls=space(model.controls, on_u),
+            params=model.params,
+        ),
+        running_cost=along(problem.running_cost, money / clock),
+        terminal_cost=lambda t, x, x0, p: (
+            money * problem.terminal_cost(t / clock, x / on_x, x0 / on_x, p)
+        ),
+        horizon=horizon if isinstance(horizon, Free) else horizon * clock,
+        initial=ends(problem.initial_box),
+        final=ends(problem.final_box),
+        constraints=limits and (lambda t, x, u, p: along(limits.clauses, 1)(t, x, u, p) >= 0),
+        boundary=problem.boundary
+        and (
+            lambda t, x, x0, p: (
+                octl.array(problem.boundary.clauses(t / clock, x / on_x, x0 / on_x, p)) == 0
+            )
+        ),
+        integrals=[(along(f, 1 / clock), lo, hi) for f, lo, hi in problem.integrals],
+    )
+    units = dict(zip([*model.states.labels, *model.controls.labels], factors, strict=False))
+    return scaled, {name: np.multiply(value, units[name]) for name, value in (guess or {}).items()}

@@ -1,0 +1,85 @@
+"""Where a guess should head and how long it should take, when the statement does not say."""
+
+import numpy as np
+
+from octl.collocation.path import Sketch
+from octl.collocation.stage import Stage, upper_limits
+from octl.core.piecewise import Piecewise
+from octl.core.problem import Problem
+from octl.core.timescale import typical
+from octl.core.variables import Free
+from octl.nlp import COST, Assembly, evaluate
+
+_UNIT = np.array([0.0, 1.0])
+
+
+def towards_rest(problem: Problem, stage: Stage, sketch: Sketch) -> Sketch:
+    """A line to the cheapest equilibrium that can be found, where an endless path usually ends."""
+    model, n, m = problem.model, stage.n, stage.m
+    lo, hi = np.hstack([typical(model.states), typical(model.controls)])
+    limits = np.hstack([(model.states.lo, model.states.hi), (model.controls.lo, model.controls.hi)])
+    inputs = np.repeat(sketch.inputs(_UNIT[:1], stage.free), 65, axis=0)
+    x0 = inputs[0, :n].copy()
+    inputs[1:, :n] = np.random.default_rng(0).uniform(lo[:n], hi[:n], (64, n))
+    inputs[1, :n] = model.states.clip(np.zeros(n))
+    costs = np.nan_to_num(evaluate(stage.path.values, inputs, sketch.p)[0][:, 0], nan=np.inf)
+    cheapest = inputs[costs.argmin()]
+
+    program = Assembly(
+        np.ptp(costs[np.isfinite(costs)], axis=0) + 1e-300 if np.isfinite(costs).any() else 1
+    )
+    block = program.block(stage.path, 1, sketch.p)
+    block.constants[0, n + m :] = cheapest[n + m :]
+    unknowns = program.unknowns(cheapest[: n + m], *limits, np.where(hi > lo, hi - lo, 1))
+    block.read(0, np.arange(n + m), unknowns)
+    block.write(
+        np.append(COST, program.rows(0, 0, np.where(hi > lo, hi - lo, 1)[:n])), 0, np.arange(1 + n)
+    )
+    upper = upper_limits(problem.constraints)
+    block.write(program.rows(0, upper, 1), 0, np.arange(-len(upper), 0) + stage.path.results)
+    found = program.solve(warm=False, tol=1e-6, verbose=False, options={"max_iter": 50}).result
+    if not found.ok:
+        return sketch
+    rest = x0 + model.states.difference(found.x[:n], x0)
+    return sketch.replace(
+        state=Piecewise.linear(np.array([0, 1 / 3, 1]), np.array([x0, rest, rest])),
+        control=Piecewise.linear(_UNIT, np.array([found.x[n:]] * 2)),
+    )
+
+
+def towards_target(problem: Problem, stage: Stage, sketch: Sketch) -> Sketch:
+    """The straight line, ending near the target instead: a few steps of Gauss and Newton's."""
+    inputs, n, ends = sketch.ends(stage.free), stage.n, stage.ends
+    upper = upper_limits(problem.boundary, problem.target)
+    rows, loose = slice(1, 1 + len(upper)), np.less(*problem.final_box)
+    for _ in range(8):
+        g = evaluate(ends.values, inputs, sketch.p)[0][0, rows]
+        slopes = ends.jacobian(inputs[0], sketch.p).full()[rows, n : 2 * n] * loose
+        broken = (g < 0) | (upper == 0)
+        if not (broken.any() and np.isfinite(slopes).all() and np.isfinite(g).all()):
+            break
+        inputs[0, n : 2 * n] -= np.linalg.lstsq(slopes[broken], g[broken])[0]
+    line = problem.model.states.clip(inputs[0, : 2 * n].reshape(2, n))
+    return sketch.replace(state=Piecewise.linear(_UNIT, line))
+
+
+def travel_time(problem: Problem, stage: Stage, sketch: Sketch) -> float:
+    """About how long the drift and the bounded controls need to cover the guess's distance."""
+    n, controls, horizon = stage.n, problem.model.controls, problem.horizon
+    inputs = sketch.replace(duration=1.0).inputs(np.array([0.4]), stage.free)
+    drift = np.abs(evaluate(stage.path.values, inputs, sketch.p)[0][0, 1 : 1 + n])
+    slopes = np.abs(np.nan_to_num(stage.path.jacobian(inputs[0], sketch.p).full()[1 : 1 + n]))
+    push = drift + slopes[:, n : n + stage.m] @ np.nan_to_num(
+        (controls.hi - controls.lo) / 2, posinf=0
+    )
+    coupling = slopes[:, :n] * (1 - np.eye(n))
+    times = np.logspace(-9, 9, 145)[:, None]
+    reach = times * push
+    for _ in range(min(n - 1, 4)):
+        reach = times * (push + reach @ coupling.T / 2)
+    distance = np.ptp(sketch.state(np.linspace(0, 1, 21)), axis=0)
+    enough = (reach >= distance).all(axis=1)
+    if enough[0] or not enough[-1]:
+        return sketch.duration
+    assert isinstance(horizon, Free)
+    return float(np.clip(2 * times[enough.argmax(), 0], horizon.lo, horizon.hi))

@@ -1,0 +1,103 @@
+"""Guesses that obey the dynamics, for systems that cannot move in a straight line.
+
+A weak pendulum has to swing. Newton's method does not find that out from a line, nor from rest,
+but a short random search over the controls does.
+"""
+
+from collections.abc import Iterator
+
+import casadi as ca
+import numpy as np
+
+from octl.collocation.path import Path, Sketch
+from octl.collocation.stage import stage_of, upper_limits
+from octl.collocation.transcription import Setup
+from octl.core.piecewise import Piecewise
+from octl.core.timescale import typical
+from octl.core.variables import Free
+from octl.nlp import evaluate
+
+_STEPS, _KNOTS, _POPULATION, _ELITE = 160, 32, 48, 6
+
+
+def idles(setup: Setup, path: Path) -> bool:
+    """Whether a free end has not come halfway to the cheapest states, so may be a poor optimum."""
+    problem, stage = setup.problem, setup.stage
+    if problem.final or problem.target or problem.boundary or not stage.m:
+        return False
+    x = np.random.default_rng(0).uniform(*typical(problem.model.states), (64, stage.n))
+    matters = min(1, 3 / (problem.discount_rate * path.duration or 1))
+    x[:9] = path.state(np.linspace(0, matters, 9))
+    x[9] = problem.model.states.clip(np.zeros(stage.n))
+    costs = _remoteness(setup, x)
+    first, last = costs[0] - costs.min(), costs[5:9].mean() - costs.min()
+    if not last > first / 2 > 0:
+        return False
+    v, p = stage.path.values.sx_in()
+    moving, results = v[: stage.n + stage.m], stage.path.values(v, p)
+    return not (ca.is_quadratic(results[0], moving) and ca.is_linear(results[1:], moving))
+
+
+def rollouts(setup: Setup, duration: float, rng: np.random.Generator) -> Iterator[Sketch]:
+    """Simulated paths that come ever nearer the goal, by the cross-entropy method.
+
+    Each stops where it is nearest: the horizon ends there if it is free, and else the state rests.
+    """
+    problem, stage, guess, _, scales = setup
+    controls, dt = problem.model.controls, problem.model.dt
+    steps = round(duration / dt) if dt else _STEPS
+    if not stage.m or not 4 < steps <= 10 * _STEPS:
+        return
+    s, knots = np.linspace(0, 1, steps + 1), np.arange(steps + 1) * _KNOTS // (steps + 1)
+    elite = np.repeat(guess.control(np.linspace(0, 1, _KNOTS))[None], _ELITE, axis=0)
+    spread = 2 * scales.sizes[stage.n : stage.n + stage.m]
+    for generation in range(9):
+        noise = spread * rng.normal(size=(_POPULATION - _ELITE, _KNOTS, stage.m))
+        plans = controls.clip(np.vstack([elite, elite.mean(axis=0) + noise]))
+        x = _simulated(setup, duration, plans[:, knots])
+        merits = _remoteness(setup, x[:, 4:].reshape(-1, stage.n)).reshape(len(x), -1)
+        order = np.argsort(merits.min(axis=1))
+        elite, best, end = plans[order[:_ELITE]], order[0], 4 + merits[order[0]].argmin()
+        spread = (spread + 2 * elite.std(axis=0)) / 2.5
+        if generation % 4 == 0 and np.isfinite(merits[best]).any():
+            share = s[end] if isinstance(problem.horizon, Free) else 1
+            u = plans[best, knots[: end + 1]]
+            u[-1] = guess.control(1.0)
+            curves = (Piecewise.linear(s[: end + 1] / share, v) for v in (x[best, : end + 1], u))
+            yield Sketch(guess.start, duration * share, guess.p, *curves)
+
+
+def _simulated(setup: Setup, duration: float, u: np.ndarray) -> np.ndarray:
+    """The states, (paths, times, n), under controls (paths, times, m)."""
+    stage, guess, states = stage_of(setup.problem, 2), setup.guess, setup.problem.model.states
+    n, (count, times) = stage.n, u.shape[:2]
+    inputs = np.repeat(guess.inputs(np.zeros(1), stage.free), count, axis=0)
+    step = duration / (times - 1)
+    inputs[:, -2:] = step, 1
+    x = np.repeat(inputs[:, None, :n], times, axis=1)
+    for k in range(times - 1):
+        inputs[:, : n + stage.m], inputs[:, -3] = (
+            np.hstack([x[:, k], u[:, k]]),
+            guess.start + k * step,
+        )
+        change = evaluate(stage.path.values, inputs, guess.p)[0][:, 1 : 1 + n]
+        x[:, k + 1] = states.clip(x[:, k] + change)
+    return x
+
+
+def _remoteness(setup: Setup, x: np.ndarray) -> np.ndarray:
+    """How far each state is from the conditions at the end; without any, the cost of staying."""
+    problem, stage, guess, _, scales = setup
+    ends = np.repeat(guess.ends(stage.free), len(x), axis=0)
+    ends[:, stage.n : 2 * stage.n] = x
+    at_end = evaluate(stage.ends.values, ends, guess.p)[0]
+    upper = upper_limits(problem.boundary, problem.target)
+    if problem.final or upper.size:
+        g, units = at_end[:, 1 : 1 + len(upper)], scales.ends[1 : 1 + len(upper)]
+        off = (x - np.clip(x, *problem.final_box)) / scales.sizes[: stage.n]
+        merits = (np.hstack([off, (g - np.clip(g, 0, upper)) / units]) ** 2).sum(axis=1)
+    else:
+        inputs = np.repeat(guess.inputs(np.zeros(1), stage.free), len(x), axis=0)
+        inputs[:, : stage.n] = x
+        merits = at_end[:, 0] + evaluate(stage.path.cost, inputs, guess.p)[0][:, 0]
+    return np.where(np.isfinite(merits), merits, np.inf)

@@ -1,0 +1,110 @@
+"""The reference problems, and small ones with closed forms, all at default settings."""
+
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+import octl
+from tests.collocation import problems
+
+# The relative precision to which each optimum is known.
+QUICK = {
+    "brachistochrone": 1e-12,
+    "bryson_denham": 0,
+    "double_integrator": 0,
+    "hypersensitive": 1e-12,
+    "van_der_pol": 2e-9,
+    "goddard": 5e-10,
+    "goddard_three_phase": 5e-11,
+    "robot_arm": 6e-11,
+    "hanging_chain": 1e-12,
+    "shuttle": 2e-10,
+    "shuttle_heating": 2e-8,
+    "cartpole": 1e-10,
+    "dynamic_soaring": 8e-7,
+}
+
+
+def check(problem, guess, optimum, precision):
+    best = octl.solve(problem, octl.Collocation(guess=guess))
+    assert best.cost == pytest.approx(optimum, rel=1e-6, abs=0)
+    assert abs(best.cost - optimum) <= 10 * best.error + precision * abs(optimum)
+    return best
+
+
+def solved(name):
+    problem, guess, _ = problems.example(name)
+    return octl.solve(problem, octl.Collocation(guess=guess))
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_reference_problem(name):
+    check(*problems.example(name), QUICK[name])
+
+
+@pytest.mark.slow
+def test_alp_rider():
+    check(*problems.example("alp_rider"), 3e-8)
+
+
+@pytest.mark.parametrize("known", problems.KNOWN, ids=lambda known: known.__name__)
+def test_closed_form(known):
+    check(*known(), 1e-10)
+
+
+@pytest.mark.parametrize("name", ["cartpole", "robot_arm", "goddard", "van_der_pol"])
+def test_the_control_does_what_is_claimed_when_scipy_integrates_it(name):
+    problem, best = problems.example(name)[0], solved(name)
+    run, model = best.trajectory, problem.model
+    f, running = model.dynamics.formula.function, problem.running_cost.formula.function
+
+    def rates(t, z, end):
+        at = t, z[1:], run.control(min(t, end - 1e-12)), [], []
+        return np.append(running(*at), f(*at))
+
+    z, breaks = np.append(0, run.x[0]), run.state_curve.breaks
+    for start, end in zip(breaks, breaks[1:], strict=False):
+        z = solve_ivp(rates, (start, end), z, "DOP853", rtol=1e-10, atol=1e-12, args=(end,)).y[
+            :, -1
+        ]
+    terminal = problem.terminal_cost.formula.function(end, z[1:], run.x[0], [])
+    assert (np.abs(z[1:] - run.x[-1]) <= 1e-6 * np.ptp(run.x, axis=0)).all()
+    assert z[0] + float(terminal) == pytest.approx(best.cost, abs=10 * best.error + 1e-9)
+
+
+def test_switching_times_are_exact():
+    run = solved("robot_arm").trajectory
+    t = run.control_curve.breaks[1:-1]
+    flips = np.abs(run.control(t + 1e-9) - run.control(t - 1e-9)) > 1.999
+    expected = [2.285228, 6.855684], [4.570456], [2.796043, 6.344869]
+    for flip, times in zip(flips.T, expected, strict=True):
+        assert t[flip] == pytest.approx(times, abs=2e-6)
+
+
+def test_the_singular_arc_does_not_ring():
+    run, t = solved("goddard").trajectory, np.linspace(0.0240, 0.0722, 400)
+    thrust, (h, v, m) = run.control(t)[:, 0], run(t).T
+    assert thrust[[0, -1]] == pytest.approx([2.14, 3.08], abs=0.03)
+    assert np.abs(np.diff(thrust)).sum() < 1.05
+    drag = 310 * v**2 * np.exp(-500 * (h - 1))
+    assert drag * (1 + 2 * v) == pytest.approx(m / h**2, rel=1e-3)
+
+
+def test_constraints_hold_between_the_nodes():
+    run = octl.solve(problems.obstacle(radius=0.02)[0]).trajectory
+    distance = np.hypot(*run(np.linspace(0, run.t[-1], 100_001)).T)
+    assert distance.min() == pytest.approx(0.02, abs=1e-5)
+    assert solved("bryson_denham").trajectory(np.linspace(0, 1, 10_001))[:, 0].max() < 1 / 9 + 2e-7
+
+
+def test_chattering_ends_with_a_small_mesh():
+    run = octl.solve(problems.fuller()[0]).trajectory
+    assert len(run.t) < 300
+    assert run.control([1.027, 1.031])[:, 0] == pytest.approx([-1, 1], abs=1e-3)
+
+
+def test_a_tighter_tolerance_is_met():
+    problem, _, optimum = problems.saturated()
+    best = octl.solve(problem, octl.Collocation(1e-9))
+    assert best.cost == pytest.approx(optimum, rel=1e-9)
+    assert best.error <= 1e-9 * optimum

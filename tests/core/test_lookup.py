@@ -1,0 +1,67 @@
+import pickle
+
+import casadi as ca
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import octl
+from octl import LookupTable
+from tests.collocation.problems import quickest, scalar
+
+
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 99), count=st.sampled_from([4, 9, 80]))
+def test_cubics_are_reproduced_on_any_grid(seed, count):
+    rng = np.random.default_rng(seed)
+    xs, ys = np.cumsum(rng.uniform(0.5, 2, count)) / count, np.linspace(-1, 1, 5)
+    terms = rng.normal(size=(4, 4))
+    table = LookupTable([xs, ys], np.polynomial.polynomial.polygrid2d(xs, ys, terms))
+    x, y = rng.uniform(xs[0], xs[-1], 20), rng.uniform(-1, 1, 20)
+    assert table(x, y) == pytest.approx(np.polynomial.polynomial.polyval2d(x, y, terms))
+
+
+def test_the_rules_outside():
+    xs = np.arange(5.0)
+    assert LookupTable(xs, xs**2, outside="linear")([-1, 6]) == pytest.approx([0, 32])
+    assert LookupTable(xs, xs**2, outside="hold")([-1, 6]) == pytest.approx([0, 16])
+    with pytest.raises(octl.OutsideGridError, match=r"`drag` has data on \[0, 4\] only"):
+        LookupTable(xs, xs**2, name="drag")(6)
+
+
+def test_symbols_get_two_derivatives():
+    x, table = ca.SX.sym("x"), LookupTable(np.arange(5), np.arange(5) ** 3)
+    slopes = ca.Function("slopes", [x], ca.hessian(ca.SX(table(x)), x))
+    assert np.ravel(slopes(2.5)) == pytest.approx([15, 18.75])
+
+
+def test_an_answer_beyond_a_table_with_no_rule_is_refused():
+    table = LookupTable(np.arange(6), 1 + np.arange(6), name="resistance")
+    problem = quickest(scalar(lambda x, u: u.u - table(x.x), 0, 10), [0], [5])
+    assert octl.solve(problem).cost == pytest.approx(np.log(9 / 4))
+    with pytest.raises(octl.SolveError, match=r"from t = 0\.8.*`resistance`"):
+        octl.solve(pickle.loads(pickle.dumps(problem.replace(final=[6]))))
+
+
+@pytest.mark.parametrize(
+    ("axes", "values", "message"),
+    [
+        ([0, 2, 1], [1, 2, 3], "increase"),
+        ([0, 1], [1, 2, 3], "shape"),
+        ([0, 1], [1, np.nan], "finite"),
+    ],
+)
+def test_wrong_data_is_refused(axes, values, message):
+    with pytest.raises(octl.ModelError, match=message):
+        LookupTable(axes, values)
+
+
+def test_norm_is_exact_and_has_finite_derivatives_at_zero():
+    assert octl.norm([[3, 4], [0, 0]]) == pytest.approx([5, 0])
+    assert octl.norm([3, 0], smoothing=4) == pytest.approx(1)
+    v = ca.SX.sym("v", 2)
+    length = ca.SX(octl.norm(v))
+    parts = ca.Function("parts", [v], [length, *ca.hessian(length, v)])
+    assert all(not part.full().any() for part in parts([0, 0]))
+    assert parts([3, 4])[2].full().ravel() == pytest.approx([0.6, 0.8])
