@@ -91,10 +91,8 @@ class GridStep:
             for k in range(0, len(paths), 2):
                 up, down = (ca.fmax(share, 1e-9) for share in shares[k : k + 2])
                 weight = 2 * chances[k] / (up + down)
-                chances[k : k + 2], shares[k : k + 2] = (
-                    (weight * down, weight * up),
-                    [up * down] * 2,
-                )
+                chances[k], chances[k + 1] = weight * down, weight * up
+                shares[k] = shares[k + 1] = up * down
 
         possible = ca.logic_and(rules.controls.allows(t, x, u, p), ca.fabs(running) < np.inf)
         # The cost of part of a step, from the parabola with the right slope at its start.
@@ -105,6 +103,8 @@ class GridStep:
             paid = rules.problem.terminal_cost(t + share * self.dt, path.arrival, x, p)
             paid = ca.if_else(path.arrived, paid * self._discounting(share), 0)
             accrued = running if share.is_one() else share * (opening + share * (running - opening))
+            if stepped.noise and self.continuous:
+                accrued += share * self._shaking(t, mean, end, u, p)
             cost += chance * ca.if_else(failed, charge, accrued + paid)
             lost += chance * failed
             branches.append(Branch(chance, ca.logic_not(ca.logic_or(failed, path.arrived)), end))
@@ -114,6 +114,12 @@ class GridStep:
         if rules.feasible:
             miss += ca.fmax(-rules.feasible(t + self.dt, mean, p), 0)
         return Outcome(cost, branches, lost, ca.if_else(possible, miss, np.inf))
+
+    def _shaking(self, t: Any, mean: ca.SX, end: ca.SX, u: ca.SX, p: ca.SX) -> ca.SX:
+        """What noise adds to the cost within the step, by the trapezium rule."""
+        cost, calm = self.rules.problem.running_cost, self.rules.model.calm
+        added = cost(t + self.dt, end, u, p, calm) - cost(t + self.dt, mean, u, p, calm)
+        return ca.if_else(ca.fabs(added) < np.inf, self.discount * self.dt / 2 * added, 0)
 
     def _discounting(self, share: Any) -> Any:
         return ca.exp(-self.rules.problem.discount_rate * self.dt * share)
@@ -143,7 +149,12 @@ class GridStep:
                 # Between checks, a target on a wall is met before the wall.
                 spared = arrived if self.continuous else 0
                 lost = ca.logic_or(lost, ca.logic_and(breaks, ca.logic_not(spared)))
-        kept = rules.grid.contains(end) if self._confined else ca.logic_all(ca.fabs(end) < np.inf)
+        kept = ca.logic_all(ca.fabs(end) < np.inf)
+        if self._confined:
+            # Along each axis, the path goes furthest at its end or where it turns back.
+            turn = ca.fmin(ca.fmax((bend - (end - x)) / (2 * bend), 0), 1)
+            furthest = (end, along(turn)) if self.continuous else (end,)
+            kept = ca.logic_all(ca.vcat([rules.grid.contains(point) for point in furthest]))
         lost = ca.logic_or(lost, ca.logic_not(ca.logic_or(arrived, kept)))
         return _Path(share, arrived, along(share) if self.continuous else end, lost)
 

@@ -99,7 +99,8 @@ class Policy(StateFunction):
     | `params` | the values it chose for `Free` parameters |
 
     `simulate` also takes any Python callable, more slowly, and reads the same attributes from
-    it if it has them. One with state may have `reset()`.
+    it if it has them. One with state may have `reset()`, and one that must know its period
+    `held_for(dt)`, which returns the policy to use.
     """
 
     controls: Space

@@ -11,8 +11,8 @@ import numpy as np
 from octl.core.checks import numbers, positive
 from octl.core.errors import ModelError, listing
 from octl.core.model import Model
-from octl.core.policy import StateFunction
 from octl.core.problem import Problem
+from octl.core.reachability import Reachability
 from octl.core.run import Runs
 from octl.core.simulation.callables import sampler
 from octl.core.simulation.march import March
@@ -21,13 +21,14 @@ from octl.core.simulation.verdict import Verdict
 from octl.core.space import Space
 from octl.core.timescale import rates, rounded
 from octl.core.variables import Free
+from octl.native import Formula
 
 # A run with no end in sight is given this many of the model's natural lengths of time.
 _PATIENCE = 50
 
 
 def simulate(
-    problem: Problem | Model,
+    problem: Problem | Reachability | Model,
     policy: Any = None,
     *,
     initial: Any = None,
@@ -60,15 +61,19 @@ def simulate(
     `dt` defaults to the policy's `period`, else to a value chosen from the dynamics, which the
     run reports. `tolerance` defaults to the policy's, else to a thousandth of the largest size
     that each state has had. With no `duration`, an infinite horizon runs until the tail is
-    negligible. A bare `Model` runs for `duration` at no cost.
+    negligible. A bare `Model` runs for `duration` at no cost, and a `Reachability` is `ok` if won.
 
     Returns a `Run`, or `Runs` for a batch. Raises ModelError for a wrong argument.
     """
     if isinstance(problem, Model):
         problem = Problem(problem, horizon=positive("duration", duration))
+    if isinstance(problem, Reachability):
+        problem = problem.problem
     if not isinstance(problem, Problem):
         raise ModelError(f"simulate takes a Problem or a Model first, not {problem!r}.")
     policy = getattr(policy, "policy", policy) if hasattr(policy, "seconds") else policy
+    if dt and hasattr(policy, "held_for"):
+        policy = policy.held_for(positive("dt", dt))
     problem = _with_chosen_params(problem, policy)
     plant, states = _plant(problem.model, plant), problem.model.states
     starts = _starts(problem, initial)
@@ -139,9 +144,9 @@ class _Input:
     def __init__(self, role: str, given: Any, space: Space, states: Space) -> None:
         self.formula, self.python = None, None
         self.constant = space.clip(np.zeros(space.size))
-        if isinstance(given, StateFunction):
-            self.formula = given.formula
-            if (given.states.size, *given.formula.output_sizes) != (states.size, space.size):
+        if isinstance(formula := getattr(given, "formula", None), Formula):
+            self.formula = formula
+            if (*formula.input_sizes, *formula.output_sizes) != (1, states.size, space.size):
                 raise ModelError(
                     f"The {role}, {given!r}, must map {listing(states)} to {listing(space)}."
                 )

@@ -82,7 +82,7 @@ class HJBSolution(Solution):
         `at` maps states to the values at which to slice; any after the first two default to 0.
         `paths` are trajectories, such as runs from `simulate`, to draw over the map.
         """
-        plane = fields.Plane.of(self.grid, at)
+        plane = self._plane(at)
         doubtful = plane.take(self.edge_dependent) if t == 0 else None
         values = self.value(plane.nodes, t)
         return fields.field(
@@ -100,7 +100,7 @@ class HJBSolution(Solution):
         **style: Any,
     ) -> "Axes":
         """Draw one `control`, by default the first, as `plot` draws the value."""
-        plane, labels = fields.Plane.of(self.grid, at), self.problem.model.controls.labels
+        plane, labels = self._plane(at), self.problem.model.controls.labels
         name = control or next(iter(labels), None)
         if name not in labels:
             raise ModelError(unknown(name, "control", labels))
@@ -115,7 +115,7 @@ class HJBSolution(Solution):
         """Draw the logarithm of `error_map`, as `plot` draws the value."""
         if self.error_map is None:
             raise ModelError(f"{self.grid!r} is too coarse for an error estimate. Add nodes.")
-        plane = fields.Plane.of(self.grid, at)
+        plane = self._plane(at)
         floor = 1e-6 * (self.interior_error or self.error or 1)
         digits = np.log10(np.maximum(plane.take(self.error_map), floor))
         style = {"cmap": "magma"} | style if digits.ndim == 2 else style
@@ -126,6 +126,12 @@ class HJBSolution(Solution):
         solver, setting = self.method.prepare(self.problem, self.order)
         setting.controls.lo, setting.controls.hi = self.control_range
         return estimate(solver, setting._replace(charge=self.charge), self.values, self.order)
+
+    def _plane(self, at: Any) -> fields.Plane:
+        try:
+            return fields.Plane.of(self.grid, at)
+        except ValueError as error:
+            raise ModelError(f"In `at`: {error}") from None
 
     def _mean_error(self, counted: np.ndarray) -> float | None:
         errors = self.error_map

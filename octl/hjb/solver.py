@@ -68,7 +68,7 @@ class Solver:
         memory: float = 0,
         strict: bool = False,
     ) -> Answer:
-        """With the charge as given, which is too low if a state that can arrive would rather pay."""
+        """With the charge as given: too low if a state that can arrive would rather pay it."""
         rules = self.rules
         walled = bool(rules.compulsory or rules.feasible or rules.controls.varying)
         memory /= 1 + 2 * walled

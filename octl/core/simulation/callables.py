@@ -15,8 +15,8 @@ from octl.core.space import Space
 
 def sampler(plant: Model, policy: Any, disturbance: Any) -> Sampler:
     """What calls the two, either of which may be None, at each sample."""
-    act = policy and _caller(policy, "policy", plant, plant.controls)
-    push = disturbance and _caller(disturbance, "disturbance", plant, plant.disturbances)
+    act = policy and caller(policy, "policy", plant, plant.controls)
+    push = disturbance and caller(disturbance, "disturbance", plant, plant.disturbances)
     domain = getattr(policy, "domain", None)
 
     def sample(run: Any, blur: np.ndarray | None) -> None:
@@ -34,9 +34,10 @@ def sampler(plant: Model, policy: Any, disturbance: Any) -> Sampler:
     return sample
 
 
-def _caller(
+def caller(
     function: Callable[..., Any], role: str, model: Model, space: Space
 ) -> Callable[[np.ndarray, float], Any]:
+    """`function` as a call of (x, t) that gives a checked vector, whatever its own arguments."""
     parameters = inspect.signature(function).parameters.values()
     slots = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     needed = [p.name for p in slots if p.default is p.empty]

@@ -1,0 +1,123 @@
+"""From where can a set be reached, or avoided, whatever the disturbance?"""
+
+import math
+from functools import cached_property, reduce
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from octl.core.checks import positive
+from octl.core.errors import ModelError
+from octl.core.features import Feature
+from octl.core.frozen import Frozen
+from octl.core.model import Model
+from octl.core.problem import Problem
+from octl.core.sets import Set, trace_set
+from octl.core.tracing import Traced
+from octl.core.variables import Free
+from octl.native import Formula
+
+
+class Reachability(Frozen):
+    """The control wins if it enters `reach` by `horizon`, and until then keeps safe.
+
+    To keep safe is to stay out of `avoid`, and within `stay`, `constraints` and the states'
+    bounds. With no `reach`, it must keep safe throughout. The disturbance opposes it, and sees
+    each control before it replies. `horizon` is a number or `np.inf`.
+
+    The sets take `t, x, p`, and `constraints` also `u`. They return comparisons; a list means all
+    of them, except that `avoid` asks for `any_of` or `all_of`. With r the margin inside `reach`
+    and g the least margin of safety, in the units of the comparisons, the value is
+
+        V(t, x) = max_u min_d max_{τ ≥ t} min(r(τ), min_{t ≤ s ≤ τ} g(s)),
+
+    or max_u min_d min_s g(s) with no `reach`. V ≥ 0 is winning. Raises ModelError.
+    """
+
+    model: Model
+    reach: Set | None
+    avoid: Set | None
+    stay: Set | None
+    constraints: Set | None
+    horizon: float
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        reach: Any = None,
+        avoid: Any = None,
+        stay: Any = None,
+        constraints: Any = None,
+        horizon: float,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise ModelError(f"Reachability's first argument must be an octl.Model, not {model!r}.")
+        place = model.signature("t x p")
+        self._set(
+            model=model,
+            reach=trace_set(reach, "reach", place),
+            avoid=trace_set(avoid, "avoid", place, lists=False),
+            stay=trace_set(stay, "stay", place),
+            constraints=trace_set(constraints, "constraints", model.signature()),
+            horizon=positive("horizon", horizon, infinite=True),
+        )
+        for role, given in (("reach", reach), ("avoid", avoid)):
+            if given is not None and getattr(self, role) is None:
+                raise ModelError(f"`{role}` holds at every state, which leaves nothing to decide.")
+        if not self.reach and not self.safety:
+            raise ModelError("Reachability needs a set to `reach`, to `avoid` or to `stay` in.")
+        for role in ("reach", "avoid", "stay"):
+            if (region := getattr(self, role)) and any(region.equalities):
+                raise ModelError(
+                    f"`{role}` has an equality, {region!r}, and so no inside. Give it some "
+                    "thickness, as in abs(x.name - goal) <= 0.1."
+                )
+
+    def __repr__(self) -> str:
+        roles = "reach", "avoid", "stay", "constraints", "horizon"
+        parts = [f"{role}={value!r}" for role in roles if (value := getattr(self, role))]
+        return f"Reachability({self.model!r}, {', '.join(parts)})"
+
+    @cached_property
+    def safety(self) -> Formula | None:
+        """g(t, x, p), or None if every state is safe."""
+        model, (t, x, u, p, _) = self.model, self.model.symbols()
+        parts = [x[i] - lo for i, lo in enumerate(model.states.lo) if lo > -math.inf]
+        parts += [hi - x[i] for i, hi in enumerate(model.states.hi) if hi < math.inf]
+        parts += [-self.avoid.margin(t, x, p)] if self.avoid else []
+        parts += [self.stay.margin(t, x, p)] if self.stay else []
+        if constraints := self.constraints:
+            clauses = constraints.clauses(t, x, np.zeros(u.numel()), p, model.calm)
+            for k in np.flatnonzero(~constraints.clauses.reads["u"].any(axis=1)).tolist():
+                parts.append(-ca.fabs(clauses[k]) if constraints.equalities[k] else clauses[k])
+        return Formula([t, x, p], [reduce(ca.fmin, parts)]) if parts else None
+
+    @cached_property
+    def problem(self) -> Problem:
+        """What `simulate` judges a run by: the time to reach, or no cost, subject to safety."""
+        s, constraints = self.model.symbols(), self.constraints
+        clauses = [constraints.clauses(*s)] if constraints else []
+        equalities = constraints.equalities if constraints else ()
+        labels = constraints.labels if constraints else ()
+        for region, sign, word in ((self.avoid, -1, "avoid"), (self.stay, 1, "stay in")):
+            if region:
+                clauses.append(sign * region.margin(s.t, s.x, s.p))
+                equalities, labels = (*equalities, False), (*labels, f"{word} {region!r}")
+        joined = Traced(
+            Formula(s, [ca.vcat(clauses)]), self.model.dynamics.signature, (len(labels),)
+        )
+        return Problem(
+            self.model,
+            running_cost=int(bool(self.reach)),
+            horizon=Free(0, self.horizon) if self.reach else self.horizon,
+            target=self.reach,
+            constraints=Set(joined, equalities, labels) if labels else None,
+        )
+
+    @cached_property
+    def features(self) -> frozenset[Feature]:
+        ends = {Feature.PROBLEM, Feature.FREE_HORIZON, Feature.TARGET, Feature.FINITE_HORIZON}
+        horizon = Feature.FINITE_HORIZON if self.horizon < math.inf else Feature.INFINITE_HORIZON
+        return self.problem.features - ends | {Feature.REACHABILITY, horizon}

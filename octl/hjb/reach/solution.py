@@ -1,0 +1,164 @@
+"""Solving a Reachability, and what comes of it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octl.core.checks import require_memory
+from octl.core.errors import UnsupportedError
+from octl.core.features import Feature
+from octl.core.policy import Policy
+from octl.core.progress import progress
+from octl.core.reachability import Reachability
+from octl.hjb.accuracy import Accuracy, richardson
+from octl.hjb.interpolant import extend, extended_shape
+from octl.hjb.reach.game import Game, March, variation
+from octl.hjb.reach.laws import laws
+from octl.hjb.reach.outside import influence
+from octl.hjb.resample import halved, resample
+from octl.hjb.slices import Slices, slices_bytes
+from octl.hjb.solution import HJBSolution
+from octl.hjb.stepper import stepper_bytes
+from octl.plot import fields
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Smaller grids are quick in double precision.
+_SINGLE_FROM = 50_000
+
+
+class ReachSolution(HJBSolution):
+    """Who wins a `Reachability` from each state, and how. Values ≥ 0 are winning.
+
+    | | |
+    |---|---|
+    | `winning(x, t=0)` | booleans, for one state or a batch |
+    | `values`, `value(x, t=0)` | the best margin that the control can make sure of |
+    | `policy(x, t=0)` | the control that does so; in `reach` problems it also makes haste |
+    | `disturbance(x, t=0)` | the worst reply to that control |
+    | `error`, `error_map`, `edge_dependent` | as for a Problem, in the units of the margins |
+    | `edge_effect` | how much what lies outside the grid may move each value |
+    | `elapsed` | the horizon; or for an infinite one, how long the values took to settle |
+    """
+
+    disturbance: Policy
+    edge_effect: np.ndarray
+    elapsed: float
+
+    def __repr__(self) -> str:
+        return f"ReachSolution({self.grid!r}, {np.mean(self.values >= 0):.1%} winning)"
+
+    def winning(self, x: Any, t: Any = 0.0) -> Any:
+        """Whether the control wins from x. Raises OutsideGridError off the grid."""
+        return self.value(x, t) >= 0
+
+    def plot(
+        self, ax: "Axes | None" = None, *, at: Any = None, t: float = 0, **style: Any
+    ) -> "Axes":
+        """Draw the value, blue where it is winning, with the winning set's boundary in black.
+
+        The boundary of the safe set is dashed, and that of `reach` green. `at`, `paths` and the
+        rest are as for a Problem's solution.
+        """
+        plane, statement = fields.Plane.of(self.grid, at), self.problem
+        look = {"signed": True, "cmap": "RdBu"} if len(plane.shown) == 2 else {}
+        ax = super().plot(ax, at=at, t=t, **look | style)
+        reach, safety = statement.reach and statement.reach.margin, statement.safety  # type: ignore[attr-defined]
+        for margin, line in ((reach, {"color": "green"}), (safety, {"linestyles": "--"})):
+            if margin and look:
+                fields.outline(plane, margin(t, plane.nodes, statement.model.p)[..., 0], ax, **line)
+        return fields.outline(plane, self.value(plane.nodes, t), ax)
+
+    @cached_property
+    def game(self) -> Game:
+        return Game(self.problem, self.grid, self.order, self.method.cfl)  # type: ignore[arg-type]
+
+    @cached_property
+    def _accuracy(self) -> Accuracy:
+        grid, half = self.grid, halved(self.grid)
+        cell = variation(self.values, grid).mean()
+        if halved(half).size == half.size:
+            return Accuracy(None, self.edge_effect > cell / 2)
+        coarse = [March(self.game, g, float).until(self.elapsed) for g in (half, halved(half))]
+        errors = richardson(-self.values, grid, coarse[0], coarse[1], self.order)
+        errors = resample(errors, half, grid, smooth=False)
+        return Accuracy(errors + self.edge_effect, self.edge_effect > cell / 2)
+
+
+def solve_reachability(statement: Reachability, method: Any) -> ReachSolution:
+    """One solve on the grid of `method`, an `HJB`."""
+    grid, horizon = method.grid, statement.horizon
+    if Feature.NOISE in statement.features:
+        raise UnsupportedError(
+            "Reachability is about the worst case, and noise has none. Declare the uncertainty as "
+            "bounded `disturbances`."
+        )
+    if method.edge is not None:
+        raise UnsupportedError("`edge` is for a Problem. To make leaving a loss, use `stay`.")
+    size = stepper_bytes(grid.shape, method.order, float) + 50 * grid.size
+    require_memory(size + slices_bytes(grid.size, method.memory), repr(grid), "Use fewer nodes.")
+
+    game = Game(statement, grid, method.order, method.cfl)
+    survey = game.survey(grid)
+    dtype = _precision(game, grid, method.precision)
+    march, needed = March(game, grid, dtype, survey), None
+    if not game.finite:
+        march.settle()
+    if game.finite or statement.reach:
+        if not game.finite:  # Again, now that the times to keep are known.
+            horizon, march = march.elapsed, March(game, grid, dtype, survey)
+        slices, needed = _in_slices(march, horizon, method.memory)
+    else:
+        slices = extend(march.values, grid)[None]
+    edge_effect = influence(march, dtype)
+    value, policy, disturbance = laws(march, slices, needed)
+    values = 0.0 - march.values.astype(float)
+    values.flags.writeable = False
+    return ReachSolution(
+        problem=statement,  # type: ignore[arg-type]
+        method=method,
+        values=values,
+        value=value,
+        policy=policy,
+        order=method.order,
+        charge=0.0,
+        control_range=game.ends,
+        disturbance=disturbance,
+        edge_effect=edge_effect,
+        elapsed=march.elapsed,
+    )
+
+
+def _precision(game: Game, grid: Any, chosen: str | None) -> type:
+    """Single where that is worth having, and where a cell is far above its rounding."""
+    if chosen is not None or grid.size < _SINGLE_FROM:
+        return np.float32 if chosen == "single" else np.float64
+    coarse = halved(halved(grid))
+    start, instructions = game.terminal(coarse), game.model.dynamics.formula.tape.instructions
+    constants = [float.fromhex(step[1]) for step in instructions if step[0] == "const"]
+    sizes = np.abs([*game.model.p, *constants, *grid.spacing, *game.ends.ravel(), np.ptp(start)])
+    moderate = (np.abs(np.log10(sizes[sizes > 0])) < 7).all()
+    resolved = (np.maximum(-grid.lo, grid.hi) < 2e3 * grid.spacing).all()
+    resolved &= np.abs(start).max() < 5e2 * np.median(variation(start, coarse))
+    return np.float32 if moderate and resolved else np.float64
+
+
+def _in_slices(march: March, horizon: float, memory: float) -> tuple[np.ndarray, np.ndarray | None]:
+    """March to `horizon`. Gives W's slices, and for a fixed `reach` the time needed to win."""
+    grid, steps = march.grid, horizon / march.longest
+    wanted = int(np.clip(steps / 8, 9, 65 if grid.size < _SINGLE_FROM else 17))
+    slices = Slices(extended_shape(grid), horizon, wanted, march.values.dtype, memory)
+    for k, time in enumerate(progress("reachability", slices.times)):
+        slices.data[k] = extend(march.until(horizon - time) if k else march.values, grid)
+    if march.game.timed or not march.game.statement.reach:
+        return slices.data, None
+    # Winning by a little, so that the way shown does not graze what must be avoided.
+    enough = np.maximum(march.values / 2, -2 * variation(march.start, grid).mean())
+    enough, inner = np.maximum(enough, march.values), tuple(slice(2, 2 + n) for n in grid.shape)
+    needed, spans = np.zeros(grid.shape, np.float32), -np.diff(slices.times)
+    for before, after, span in zip(slices.data, slices.data[1:], spans, strict=False):
+        fall = np.maximum(before[inner] - after[inner], 1e-30)
+        needed += span * np.clip(before[inner] - enough, 0, fall) / fall
+    return slices.data, np.where(march.values > 0, np.float32(horizon), needed)

@@ -1,0 +1,136 @@
+"""Settings, refusals, and what a solution offers."""
+
+import pickle
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import octl
+from octl import HJB, Grid, Model, ModelError, Problem, Real, SolveError, UnsupportedError, solve
+from octl.native import using_threads
+from tests.bridge import problems as shared
+from tests.bridge.problems import line
+from tests.hjb import problems as own
+
+CUBIC = shared.cubic()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"order": 4}, "1, 3 or 5"),
+        ({"cfl": 3}, "stable only up to 1"),
+        ({"precision": "half"}, "single"),
+        ({"tol": -1}, "tol"),
+        ({"grid": CUBIC.grid(3)}, "at least 4 nodes along `x`"),
+        ({"grid": 101}, "octl.Grid"),
+    ],
+)
+def test_wrong_settings_are_refused(settings, message):
+    with pytest.raises(ModelError, match=message):
+        HJB(**{"grid": CUBIC.grid(11)} | settings)
+
+
+def squares(x, u):
+    return x.x**2 + u.a**2
+
+
+@pytest.mark.parametrize(
+    ("model", "statement", "error", "message"),
+    [
+        (line(dt=0.1), {}, UnsupportedError, "discrete-time"),
+        (line(lambda t, u: t * u.a), {}, UnsupportedError, "dependence on time"),
+        (line(lambda u, d: u.a + d.w, disturbances=["w"]), {}, UnsupportedError, "bounds.*`w`"),
+        (line(noise=0.1), {"constraints": lambda x: x.x <= 0.5}, UnsupportedError, "noise on `x`"),
+        (line(lambda x, u: np.sqrt(x.x) + u.a), {}, ModelError, "`dynamics`.*x = -1"),
+        (line(noise=0.3), {"discount_rate": 0}, SolveError, "infinite"),
+        (line(), {"discount_rate": 0, "running_cost": 1}, SolveError, "infinite"),
+    ],
+)
+def test_what_has_no_answer_raises(model, statement, error, message):
+    problem = Problem(
+        model, **{"running_cost": squares, "horizon": np.inf, "discount_rate": 1} | statement
+    )
+
+    with pytest.raises(error, match=message):
+        solve(problem, HJB(Grid(model, 21)))
+
+
+def test_a_disturbance_of_no_width_is_harmless():
+    model = line(lambda u, d: u.a + d.w, limit=5, disturbances={"w": Real(0, 0)})
+    problem = Problem(model, running_cost=squares, horizon=np.inf)
+
+    assert solve(problem, HJB(Grid(model, 21))).value([0.5]) == pytest.approx(0.25, rel=1e-4)
+
+
+def test_a_huge_grid_is_refused_with_its_size():
+    case = shared.two_masses()
+
+    with pytest.raises(octl.TooLargeError, match="GB"):
+        solve(case.problem, HJB(case.grid(2000)))
+
+
+def test_refinement_meets_its_tolerance():
+    solution = solve(CUBIC.problem, HJB(CUBIC.grid(21), tol=1e-7))
+
+    assert solution.grid.shape[0] > 21
+    assert np.abs(solution.values - CUBIC.exact(solution.grid.nodes)).mean() < 1e-7
+
+
+def test_single_precision_is_close():
+    solution = solve(CUBIC.problem, HJB(CUBIC.grid(101), precision="single"))
+
+    assert solution.values == pytest.approx(CUBIC.exact(solution.grid.nodes), abs=1e-4)
+
+
+def test_slices_keep_to_their_memory():
+    case = own.terminal()
+
+    solution = solve(case.problem, HJB(case.grid(41), memory=1e5))
+
+    assert len(pickle.dumps(solution.policy)) < 2e5
+    assert solution.value([1, 0], 1) == pytest.approx(0.75, rel=0.02)
+
+
+def test_threads_change_nothing():
+    problem = shared.pendulum()
+    results = []
+    for count in (1, 3):
+        with using_threads(count):
+            results.append(solve(problem, HJB(Grid(problem.model, 120))).values)
+
+    assert np.array_equal(*results)
+
+
+def test_a_saved_solution_still_works(tmp_path):
+    case = shared.regulator()
+    solution = solve(case.problem, HJB(case.grid(31), edge=lambda x: x @ x))
+
+    octl.save(solution, tmp_path / "solution.octl")
+    loaded = octl.load(tmp_path / "solution.octl")
+
+    assert loaded.policy([0.3, 0.2]) == solution.policy([0.3, 0.2])
+    assert loaded.error == solution.error
+
+
+def test_plots_slice_and_draw_paths():
+    model = Model(
+        lambda x, u: (x.v, u.a, -x.w),
+        states=dict.fromkeys("xvw", Real(span=(-1, 1))),
+        controls=["a"],
+    )
+    problem = Problem(model, running_cost=lambda x, u: x @ x + u.a**2, horizon=0.5)
+    solution = solve(problem, HJB(Grid(model, 11)))
+    run = octl.simulate(problem, solution.policy, initial=[0.2, 0.2, 0.2])
+
+    ax = solution.plot(at={"v": 0.4}, paths=run)
+
+    assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_title()) == ("x", "w", "v = 0.4")
+    assert np.ravel(ax.collections[0].get_array()) == pytest.approx(solution.values[:, 7].T.ravel())
+    assert np.array_equal(ax.lines[0].get_xydata(), run.x[:, [0, 2]])
+    assert solution.plot_policy(at={"v": 0, "w": 0}).get_ylabel() == "a"
+    assert solution.plot_error().collections
+    with pytest.raises(ModelError, match="no state `q`"):
+        solution.plot(at={"q": 0})
+    plt.close("all")

@@ -1,0 +1,214 @@
+"""Values, closed loops and error estimates against closed forms."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.linalg import solve_continuous_are
+
+from octl import HJB, Grid, Model, Problem, Real, simulate, solve
+from tests.benchmarks.study_hjb import CASES, solved
+from tests.bridge import problems as shared
+from tests.hjb import problems as own
+
+# The mean error allowed on the inner box, and the closed loop's distance from the optimum.
+ALLOWED = {
+    "regulator": (1e-6, 1e-4),
+    "discounted": (1e-6, 1e-4),
+    "terminal-cost": (1e-6, 1e-4),
+    "cubic": (1e-6, 1e-4),
+    "rotated-cubics": (1e-6, 1e-4),
+    "escape": (1e-6, 1e-3),
+    "bound": (1e-6, 5e-3),
+    "obstacle": (0.01, 0.05),
+    "noisy-regulator": (1e-6, None),
+    "noisy-escape": (1e-4, None),
+    "merton": (0.02, None),
+    "minimum-time": (0.08, 0.1),
+    "two-masses": (1e-3, 1e-3),
+}
+SLOW = {"minimum-time", "two-masses", "obstacle", "merton"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.slow] * (k in SLOW)) for k in ALLOWED]
+)
+def test_values_closed_loop_and_estimate(name):
+    (make, nodes, start, options), (allowed, excess) = CASES[name], ALLOWED[name]
+    case = make()
+
+    solution, errors, inner = solved(case, nodes, **options)
+    starts = [start] * (1 if excess else 200)
+    runs = simulate(
+        case.problem,
+        solution.policy,
+        initial=starts,
+        dt=None if excess else 0.005,
+        rng=1,
+        paths=False,
+    )
+
+    assert errors[inner].mean() < allowed
+    assert 1 / 3 < solution.error / np.nanmean(errors) < 10
+    scatter = 4 * runs.accrued.std() / len(runs) ** 0.5 + 0.03
+    assert runs.accrued.mean() == pytest.approx(
+        case.exact(np.array(start, float)), abs=excess or scatter
+    )
+    assert name == "merton" or (runs.status == "ok").all()
+
+
+@pytest.mark.parametrize("make", [shared.cubic, own.rotated_cubics])
+@pytest.mark.parametrize("order", [1, 3, 5])
+def test_each_scheme_shows_its_order(make, order):
+    coarse, fine = (
+        errors[inner].mean()
+        for _, errors, inner in (solved(make(), n, order=order) for n in (81, 161))
+    )
+
+    assert np.log2(coarse / fine) == pytest.approx(order, abs=0.4)
+
+
+def test_the_pendulum_matches_collocation():
+    problem, (states, costs) = shared.pendulum(), shared.pendulum_costs()
+
+    solution = solve(problem, HJB(Grid(problem.model, theta=200, omega=201)))
+    runs = simulate(problem, solution.policy, initial=states, duration=8, paths=False)
+
+    assert shared.pendulum_error(solution) < 1e-3
+    assert runs.cost.sum() < 1.01 * costs.sum()
+
+
+def test_a_finite_horizon_is_right_at_every_time():
+    case = own.terminal()
+    solution = solve(case.problem, HJB(case.grid(41)))
+    x, left = np.array([[1, 0], [0.5, 0.5], [-1, 1]]), np.array([1, 1.7, 0.5])
+    miss = (x[:, 0] + left * x[:, 1]) / (1 + left**3 / 3)
+
+    assert solution.value(x, 2 - left) == pytest.approx(miss**2 * (1 + left**3 / 3), abs=2e-3)
+    assert solution.policy(x, 2 - left)[:, 0] == pytest.approx(-left * miss, abs=2e-3)
+
+
+def test_tracking_a_moving_point_matches_collocation():
+    problem = Problem(
+        shared.line(limit=np.inf, box=3),
+        running_cost=lambda t, x, u: (x.x - np.sin(5 * t)) ** 2 + 0.1 * u.a**2,
+        horizon=3,
+        initial=[1],
+    )
+
+    solution = solve(problem, HJB(Grid(problem.model, 41)))
+
+    assert solution.value([1]) == pytest.approx(solve(problem).cost, rel=1e-4)
+
+
+@pytest.mark.parametrize("nodes", [40, 41])
+def test_an_equilibrium_need_not_be_a_node(nodes):
+    assert solved(shared.cubic(), nodes)[1].mean() < 2e-5
+
+
+def test_each_of_two_wells_is_worth_nothing():
+    def cost(x, u):
+        return ((x.x - 0.93) * (x.x + 1.17)) ** 2 + u.a**2
+
+    problem = Problem(shared.line(box=2, limit=np.inf), running_cost=cost, horizon=np.inf)
+
+    solution = solve(problem, HJB(Grid(problem.model, 101)))
+
+    assert solution.value([[0.93], [-1.17]]) == pytest.approx(0, abs=3e-3)
+
+
+def test_a_game_matches_its_riccati_equation():
+    model = Model(
+        lambda x, u, d: x.x + u.a + d.w,
+        states={"x": Real(span=(-2, 2))},
+        controls=["a"],
+        disturbances={"w": Real(-2, 2)},
+    )
+    problem = Problem(
+        model, running_cost=lambda x, u, d: x.x**2 + u.a**2 - 4 * d.w**2, horizon=np.inf
+    )
+    gain = (1 + np.sqrt(1.75)) / 0.75
+
+    solution = solve(problem, HJB(Grid(model, 61)))
+
+    assert solution.value([1]) == pytest.approx(gain, rel=1e-5)
+    assert solution.policy([1]) == pytest.approx([-gain], rel=1e-4)
+
+
+def test_a_constraint_may_mix_states_and_controls():
+    problem = Problem(
+        shared.line(box=2, limit=np.inf),
+        running_cost=lambda x: x.x**2,
+        constraints=lambda x, u: abs(u.a) <= 1 + x.x**2,
+        horizon=np.inf,
+    )
+
+    solution = solve(problem, HJB(Grid(problem.model, 101)))
+
+    assert solution.value([1]) == pytest.approx(1 - np.pi / 4, abs=1e-4)
+    assert solution.policy([1]) == pytest.approx([-2])
+
+
+def test_a_control_span_is_no_constraint():
+    model = Model(
+        lambda u: u.a, states={"x": Real(span=(-2, 2))}, controls={"a": Real(span=(-0.2, 0.2))}
+    )
+    problem = Problem(model, running_cost=lambda x, u: x.x**2 + u.a**2, horizon=np.inf)
+
+    assert solve(problem, HJB(Grid(model, 41))).value([1.5]) == pytest.approx(2.25, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_boat_steers_by_an_angle():
+    problem, places, times = own.boat()
+
+    solution = solve(problem, HJB(Grid(problem.model, 101)))
+
+    assert solution.value(places) == pytest.approx(times, abs=0.01)
+    assert simulate(problem, solution.policy, initial=places).cost == pytest.approx(times, abs=0.05)
+
+
+def test_rescaling_an_axis_changes_nothing():
+    def values(scale):
+        model = Model(
+            lambda x, u: (scale * x.v, u.a - np.sin(x.x / scale)),
+            states={"x": Real(span=(-2 * scale, 2 * scale)), "v": Real(span=(-2, 2))},
+            controls={"a": Real(-1, 1)},
+        )
+        problem = Problem(
+            model,
+            running_cost=lambda x, u: (x.x / scale) ** 2 + x.v**2 + u.a**2,
+            horizon=np.inf,
+            discount_rate=0.5,
+        )
+        return solve(problem, HJB(Grid(model, 41))).values
+
+    assert values(100) == pytest.approx(values(1), rel=1e-6, abs=1e-9)
+
+
+SCALAR = Problem(
+    Model(
+        lambda x, u, p: p.a * x.x + p.b * u.u,
+        states={"x": Real(span=(-1, 1))},
+        controls=["u"],
+        params={"a": 1, "b": 1, "r": 1},
+    ),
+    running_cost=lambda x, u, p: x.x**2 + p.r * u.u**2,
+    horizon=np.inf,
+)
+
+
+@settings(max_examples=8, derandomize=True, deadline=None)
+@given(st.floats(-3, 3), st.floats(0.1, 10), st.floats(0.01, 100), st.sampled_from([0, 0.02, 2]))
+def test_scalar_regulators_match_the_riccati_equation(a, b, r, rate):
+    problem = SCALAR.replace(params={"a": a, "b": b, "r": r}, discount_rate=rate)
+    weight = solve_continuous_are([[a - rate / 2]], [[b]], [[1]], [[r]]).item()
+    # A heavy discount makes it best to drift, which needs more room than the grid has.
+    stable = a - b**2 * weight / r < 0
+
+    solution = solve(problem, HJB(Grid(problem.model, 41)))
+
+    if stable:
+        assert solution.value([0.5]) == pytest.approx(weight / 4, rel=1e-3)
+    else:
+        assert solution.value([0.5]) > 0.999 * weight / 4
