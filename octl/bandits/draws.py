@@ -5,12 +5,10 @@ A stream is one 64-bit counter (SplitMix64). Each function returns a draw and th
 
 import math
 
-import numba
 import numpy as np
 
-from octl.native.jit import jit
+from octl.native.jit import inlined, jit
 
-_inlined = numba.njit(forceinline=True, error_model="numpy")
 _STRIDE, _MIX, _MIX_AGAIN = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64
 )
@@ -30,7 +28,7 @@ _WIDTHS = _layers()
 _HEIGHTS = np.exp(-(_WIDTHS**2) / 2)
 
 
-@_inlined
+@inlined
 def _bits(stream: np.uint64) -> tuple[np.int64, np.uint64]:
     stream += _STRIDE
     z = (stream ^ (stream >> np.uint64(30))) * _MIX
@@ -38,14 +36,14 @@ def _bits(stream: np.uint64) -> tuple[np.int64, np.uint64]:
     return np.int64(z ^ (z >> np.uint64(31))), stream
 
 
-@_inlined
+@inlined
 def uniform(stream: np.uint64) -> tuple[float, np.uint64]:
     """On [0, 1)."""
     bits, stream = _bits(stream)
     return (bits & (2**53 - 1)) * 2.0**-53, stream
 
 
-@_inlined
+@inlined
 def _in_layer(stream: np.uint64) -> tuple[float, int, float, np.uint64]:
     """From one word: a point in a layer of the ziggurat, the layer, and a spare uniform."""
     bits, stream = _bits(stream)
@@ -70,7 +68,7 @@ def _settle(z: float, layer: int, stream: np.uint64) -> tuple[float, np.uint64]:
     return z, stream
 
 
-@_inlined
+@inlined
 def normal(stream: np.uint64) -> tuple[float, np.uint64]:
     z, layer, _, stream = _in_layer(stream)
     return (z, stream) if abs(z) < _WIDTHS[layer + 1] else _settle(z, layer, stream)

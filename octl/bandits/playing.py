@@ -64,7 +64,7 @@ def play(arms: Arms, rule: Any, *, steps: int = 1000, runs: int = 1000, rng: Any
             if choose:
                 state.arm[:] = choose(t)
             span = t, min(t + stride, steps)
-            parallel(partial(block, span, marks.searchsorted(t, "right")), range(count))
+            parallel(partial(block, span, int(marks.searchsorted(t, "right"))), range(count))
             if hasattr(rule, "update"):
                 rule.update(state.arm.copy(), state.reward.copy())
             bar.update(span[1] - t)

@@ -12,7 +12,9 @@ from octl.core.features import Feature
 from octl.core.frozen import Frozen
 from octl.core.method import Method, features_of, solve
 from octl.core.progress import progress
-from octl.mdp import MDP, default_planner, evaluate
+from octl.mdp.model import MDP
+from octl.mdp.parts import evaluate
+from octl.mdp.planners import default_planner
 from octl.native.executors import outcomes
 
 if TYPE_CHECKING:
@@ -39,20 +41,25 @@ class SampleComplexity(Frozen):
         return float(np.median(self.needed))
 
     def interval(self, confidence: float = 0.95) -> tuple[float, float]:
-        """Order statistics between which the true `median` lies, whatever the distribution."""
+        """Bounds on the true median, from order statistics and so for any distribution.
+
+        The lower is taken back to the checkpoint before, since a seed arrives between two.
+        """
         from scipy.stats import binom
 
         if not 0 < confidence < 1:
             raise ModelError(f"`confidence` must lie between 0 and 1, but is {confidence!r}.")
         ranked = np.r_[0, np.sort(self.needed), np.inf]
         k = int(binom.ppf((1 - confidence) / 2, len(self.needed), 0.5))
-        return float(ranked[k]), float(ranked[-1 - k])
+        return float(self.samples.max(where=self.samples < ranked[k], initial=0)), float(
+            ranked[-1 - k]
+        )
 
     def __repr__(self) -> str:
-        lo, hi = self.interval()
+        (lo, hi), arrived = self.interval(), np.isfinite(self.needed).sum()
         return (
             f"SampleComplexity(within {self.epsilon:.3g} after {self.median:,.0f} samples, 95% in "
-            f"[{lo:,.0f}, {hi:,.0f}]; {np.isfinite(self.needed).sum()} of {len(self.needed)} seeds arrived)"
+            f"[{lo:,.0f}, {hi:,.0f}]; {arrived} of {len(self.needed)} seeds arrived)"
         )
 
     def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
@@ -76,16 +83,16 @@ def samples_needed(
     """Run `learner` from several seeds, and find when its policy comes within `epsilon` for good.
 
     On an `MDP`, the loss is exact: V* less the policy's value, over the initial distribution.
-    For anything else, give `loss(policy)`. Checkpoints lie up to a factor of 2 apart, and that is
-    the resolution. The learner may be inside a `Bridge`. Raises ModelError for a wrong argument.
+    For anything else, give `loss(policy)`. The learner's `checkpoints` set the
+    resolution. The learner may be inside a `Bridge`. Raises ModelError for a wrong argument.
     """
     epsilon, inner = positive("epsilon", epsilon), getattr(learner, "method", learner)
     if not isinstance(inner, Method) or not hasattr(inner, "rng"):
         raise ModelError(f"`learner` must be one such as octl.learn.QLearning(), not {learner!r}.")
     if loss is None and Feature.MDP not in features_of(statement):
         raise ModelError(
-            "Only for an MDP is the optimum known exactly. Pass `loss`, a function from a policy to "
-            "its distance from the optimum, or use octl.compare."
+            "Only for an MDP is the optimum known exactly. Pass `loss`, a function from a policy "
+            "to its distance from the optimum, or use octl.compare."
         )
     best = solve(statement, default_planner(statement)).initial_value if loss is None else 0
     numbers = np.random.default_rng(rng).integers(2**31, size=whole("seeds", seeds)).tolist()
@@ -101,7 +108,7 @@ def samples_needed(
     padded = [
         np.pad(curves[i], [(0, length - len(curves[i])), (0, 0)], "edge") for i in sorted(curves)
     ]
-    return SampleComplexity(*np.moveaxis(padded, -1, 0), epsilon)
+    return SampleComplexity(np.array(padded)[..., 0], np.array(padded)[..., 1], epsilon)
 
 
 def _curve(statement: Any, loss: Any, best: float, learner: Method) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octl.mdp import MDP
+from octl.mdp.model import MDP
 
 
 class Counterexample(NamedTuple):

@@ -32,6 +32,7 @@ class Explorer(Learner):
     | `dt` | how long a `Problem` holds each control, by default as the bridge chooses |
     | `angles` | the (cosine, sine) pairs among an environment's observations |
     | `safety` | a solved `Reachability` or its `SafetyFilter`, which every control passes through |
+    | `checkpoints` | how many answers along the way the history keeps |
     """
 
     _: KW_ONLY
@@ -42,6 +43,7 @@ class Explorer(Learner):
     dt: float | None = None
     angles: Any = ()
     safety: Any = None
+    checkpoints: int = 12
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +51,7 @@ class Explorer(Learner):
             self._set(discount=fraction("discount", self.discount, zero=True))
         if self.episode_steps is not None:
             self._set(episode_steps=whole("episode_steps", self.episode_steps))
+        self._set(checkpoints=whole("checkpoints", self.checkpoints))
         if self.dt is not None:
             self._set(dt=positive("dt", self.dt))
         if not isinstance(self.grid, Grid | None):
@@ -83,7 +86,7 @@ class Explorer(Learner):
     def choices(self, source: Any) -> np.ndarray:
         """The controls to choose among, (count, controls)."""
         controls, given = source.controls, self.actions
-        if np.iterable(given):
+        if isinstance(given, np.ndarray):
             choices = controls.array(
                 given[:, None] if given.ndim == 1 == controls.size else given, "actions"
             )

@@ -11,7 +11,10 @@ from octl.core.method import Solution, solve
 from octl.learn.approximate.features import feature_matrix
 from octl.learn.approximate.temporal import starting_weights
 from octl.learn.tabular.method import state_mask
-from octl.mdp import MDP, Plan, backup, default_planner, evaluate, greedy, q_values
+from octl.mdp.model import MDP
+from octl.mdp.parts import backup, evaluate, greedy, q_values
+from octl.mdp.plan import Plan
+from octl.mdp.planners import default_planner
 from octl.mdp.policies import read_policy
 
 if TYPE_CHECKING:

@@ -70,11 +70,13 @@ class History(Frozen):
 
         if np.isnan(self.returns).all() and self.sizes.size:
             at = [checkpoint.samples for checkpoint in self.checkpoints]
-            return learning.sizes(np.array(at), self.sizes, ax, label)
+            return learning.growth(
+                np.array(at), self.sizes, ("samples", "largest estimate"), ax, label
+            )
         return learning.returns(self.samples, self.returns, ax, label)
 
 
 def checkpoint_times(steps: int, count: int = 12) -> list[int]:
-    """Up to `count` sample counts that end at `steps`, each 1/√2 to 1/2 of the next."""
-    ratio = np.clip((steps / 50) ** (1 / max(count - 1, 1)), np.sqrt(2), 2)
+    """Up to `count` sample counts in geometric progression, at most doubling, up to `steps`."""
+    ratio = np.clip((steps / 50) ** (1 / max(count - 1, 1)), min(2 ** (6 / count), 2), 2)
     return np.unique(np.ceil(steps / ratio ** np.arange(count)).astype(int)).tolist()

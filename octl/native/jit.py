@@ -21,6 +21,12 @@ def jit(function: Callable[..., Any]) -> Any:
     return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """For a small helper of jitted code: always inlined, allocating nothing, quick to compile."""
+    bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(forceinline=True, error_model="numpy", **bare)(function)
+
+
 @intrinsic
 def evaluate(typing: Any, handle: Any, inputs: Any, outputs: Any) -> Any:
     """In jitted code, `evaluate(formula.point.handle, inputs, outputs)` runs a formula once.

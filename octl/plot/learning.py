@@ -27,13 +27,17 @@ def returns(
     return _with_legend(ax, label)
 
 
-def sizes(
-    samples: np.ndarray, values: np.ndarray, ax: "Axes | None" = None, label: str | None = None
+def growth(
+    x: np.ndarray,
+    values: np.ndarray,
+    names: tuple[str, str],
+    ax: "Axes | None",
+    label: str | None = None,
 ) -> "Axes":
-    """The largest estimate against samples, on a scale that shows exponential growth as a line."""
+    """Sizes, on a scale that shows exponential growth or decay as a line."""
     ax = axes(ax)
-    ax.plot(samples, values, ".-", label=label and plain(label))
-    ax.set(xlabel="samples", ylabel="largest estimate")
+    ax.plot(x, values, ".-", label=label and plain(label))
+    ax.set(xlabel=names[0], ylabel=names[1])
     ax.set_yscale("log" if (values > 0).any() else "linear")
     return _with_legend(ax, label)
 

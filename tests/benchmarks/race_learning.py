@@ -27,7 +27,7 @@ def octl_lake(steps):
 
     mdp = octl.MDP.from_gymnasium("FrozenLake8x8-v1", 0.99)
     method = octl.learn.QLearning(
-        steps=steps, epsilon=0.3, step_size=0.05, episode_steps=200, rng=0
+        steps=steps, epsilon=0.3, step_size=0.02, episode_steps=200, rng=0
     )
     return lambda: octl.solve(mdp, method).q, lake_error
 
@@ -49,7 +49,7 @@ def gymnasium_lake(steps):
             wild = luck.random() < 0.3 or top == 0
             action = int(4 * luck.random()) if wild else row.index(top)
             state, reward, ended, _, _ = env.step(action)
-            row[action] += 0.05 * (reward + 0.99 * (not ended) * max(q[state]) - row[action])
+            row[action] += 0.02 * (reward + 0.99 * (not ended) * max(q[state]) - row[action])
             if ended or (age := age + 1) == 200:
                 state, age = env.reset()[0], 0
         return np.array(q)
@@ -98,7 +98,7 @@ RACES = [
         target=100,
         entries=[
             Entry("octl", octl_lake, (10_000_000,), units=10),
-            Entry("Gymnasium loop", gymnasium_lake, (500_000,), units=0.5, repeats=1),
+            Entry("Gymnasium loop", gymnasium_lake, (1_000_000,), repeats=1),
         ],
     ),
     *(

@@ -28,9 +28,8 @@ def river():
     mdp = episodic_river()
     for learner in (learn.PosteriorSampling(), learn.UCBVI(), learn.CountedModel(epsilon=0)):
         solutions = (octl.solve(mdp, learner.replace(steps=10_000, rng=k)) for k in SEEDS)
-        print(
-            f"RiverSwim, {learner}: regret {summary([learn.regret(mdp, s)[1][-1] for s in solutions])}"
-        )
+        regrets = [learn.regret(mdp, solution)[1][-1] for solution in solutions]
+        print(f"RiverSwim, {learner}: regret {summary(regrets)}")
 
 
 def safety():
@@ -41,9 +40,8 @@ def safety():
     def cost(policy):
         return octl.simulate(problem, policy, initial=starts, duration=15, paths=False).cost.mean()
 
-    print(
-        f"Optimal cost {cost(octl.solve(problem, octl.Bridge(grid, octl.ValueIteration())).policy):.3f}"
-    )
+    best = octl.solve(problem, octl.Bridge(grid, octl.ValueIteration()))
+    print(f"Value iteration costs {cost(best.policy):.3f}")
     for learner in (
         learn.QLearning(grid=octl.Grid(problem.model, 15), steps=20_000),
         learn.FittedQ(steps=5000),
@@ -56,9 +54,7 @@ def safety():
             ]
             violations = [int(run.history.violations[-1]) for run in runs]
             costs = np.round([cost(run.policy) for run in runs], 3)
-            print(
-                f"{type(learner).__name__}, filter {bool(shield)}: violations {violations}, costs {costs}"
-            )
+            print(type(learner).__name__, f"{bool(shield)=}, {violations=}, costs {costs}")
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def test_counting_needs_fewer_samples_than_q_learning():
         for kind in (learn.QLearning, learn.CountedModel)
     )
     assert quick.interval()[1] < slow.interval()[0]
-    assert quick.interval() == (quick.needed.min(), quick.needed.max())
+    assert quick.interval()[0] < quick.needed.min() <= quick.needed.max() == quick.interval()[1]
     assert "7 of 7 seeds" in repr(quick)
     assert quick.plot().get_xscale() == "log"
 

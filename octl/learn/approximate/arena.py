@@ -18,7 +18,7 @@ from octl.learn.explorer import Explorer, span_for
 from octl.learn.log import Log
 from octl.learn.source import Source, Transition
 from octl.learn.tabular.cells import DiscreteCells, MDPCells
-from octl.mdp import MDP
+from octl.mdp.model import MDP
 from octl.native import Formula, Table, keeping_tables
 
 
@@ -34,7 +34,7 @@ class Arena:
         self.count = self.cells and self.cells.shape[0]
         if self.cells:
             settings.refuse("numbered states", "grid", "actions", "dt", "angles", "safety")
-            self.source = Source(_Numbered(self.cells), rng)
+            self.source: Any = Source(_Numbered(self.cells), rng)
         elif isinstance(statement, Log):
             settings.refuse("a log", "safety", "episode_steps")
             self.source, self.log = settings.source(_spaces_of(statement), rng), statement
@@ -148,7 +148,7 @@ class Arena:
 
 
 class Predicted(Frozen):
-    """`shift` plus `sign` times the largest output of a user's regressor, for states (..., states)."""
+    """`shift` plus `sign` times the largest output of a user's regressor."""
 
     states: Space
     regressor: Any

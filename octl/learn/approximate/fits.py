@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, Self
 
 import casadi as ca
 import numpy as np
@@ -52,7 +53,7 @@ class Fit:
         """The outputs at one state."""
         return self(x[None])[0]
 
-    def snapshot(self) -> "Fit":
+    def snapshot(self) -> Self:
         """A copy that later fits leave alone."""
         kept = copy.copy(self)
         for name, value in vars(self).items():
@@ -113,7 +114,8 @@ class RegressorFit(Fit):
     """A fresh copy of the user's `regressor` for each output and fit, on states scaled to ±1."""
 
     def __init__(self, regressor: Any, box: Frame, outputs: int, seed: int) -> None:
-        self.box, self.fitted = box, [0.0] * outputs
+        self.box = box
+        self.fitted: list[Any] = [0.0] * outputs
         self._regressor = copy.deepcopy(regressor)
         settings = regressor.get_params() if hasattr(regressor, "set_params") else {}
         if unseeded := [k for k, v in settings.items() if k.endswith("random_state") and v is None]:
@@ -124,16 +126,14 @@ class RegressorFit(Fit):
 
     def fit(self, y: np.ndarray) -> None:
         for k, rows in enumerate(self._groups):
-            self.fitted[k] = fitted = (
-                copy.deepcopy(self._regressor) if len(rows) else float(y.min())
-            )
+            self.fitted[k] = copy.deepcopy(self._regressor) if len(rows) else float(y.min())
             if len(rows):
-                fitted.fit(self._designs[k], y[rows])
+                self.fitted[k].fit(self._designs[k], y[rows])
 
     def predict(self, design: np.ndarray) -> np.ndarray:
         columns = np.empty((len(design), len(self.fitted)))
         for k, fitted in enumerate(self.fitted):
-            guess = fitted if isinstance(fitted, float) else np.ravel(fitted.predict(design))
+            guess: Any = fitted if isinstance(fitted, float) else np.ravel(fitted.predict(design))
             if np.ndim(guess) and len(guess) != len(design):
                 raise ModelError(f"`predict` gave {len(guess)} numbers for {len(design)} states.")
             columns[:, k] = guess
@@ -147,10 +147,7 @@ class NeuralFit(Fit):
         from sklearn.neural_network import MLPRegressor
 
         widths = [len(box.lo) + int(box.periodic.sum()), *settings.hidden, 1]
-        self.box, self.shapes = (
-            box,
-            tuple((a + 1, b) for a, b in zip(widths, widths[1:], strict=False)),
-        )
+        self.box, self.shapes = box, tuple((a + 1, b) for a, b in pairwise(widths))
         self.numbers = np.zeros((outputs, sum(a * b for a, b in self.shapes)))
         options = {"activation": "tanh", "solver": "lbfgs", "warm_start": True, "tol": 1e-9}
         # Targets change little from one fit to the next, so each carries on the last for a while.

@@ -25,11 +25,11 @@ class FittedQ(Explorer):
     `approximator` is any kind of features (by default `Radial()`, or past four states `Kernel()`),
     `Neural()`, or an object with
     `fit` and `predict`, which is copied for each action and is given states scaled to ±1, with
-    angles as a cosine and a sine. Data are gathered ε-greedily, in `rounds` that grow in length.
+    angles as a cosine and a sine. Data are gathered ε-greedily, in as many rounds as `checkpoints`.
     A `Log` is used whole, and each of its actions counts as the nearest of `actions`.
     Between rounds, seldom visited places earn a bonus, and a random action is held for a while.
-    The last round takes up to `iterations` fits, by default 2/(1 − γ) up to 1,000; the others, a quarter.
-    Raises SolveError, whose `last` holds the history, if the estimates diverge.
+    The last round takes up to `iterations` fits, by default 2/(1 − γ) up to 1,000; the others
+    take a quarter. Raises SolveError, whose `last` holds the history, if the estimates diverge.
     """
 
     supports: ClassVar[frozenset[Feature]] = STATIONARY | {Feature.LOG}
@@ -37,14 +37,13 @@ class FittedQ(Explorer):
     approximator: Any = None
     _: KW_ONLY
     steps: int = 30_000
-    rounds: int = 8
+    checkpoints: int = 8
     iterations: int | None = None
     epsilon: Any = (0.5, 0.1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         schedule(self.epsilon)
-        self._set(rounds=whole("rounds", self.rounds))
         if self.iterations is not None:
             self._set(iterations=whole("iterations", self.iterations))
 
@@ -54,7 +53,7 @@ class FittedQ(Explorer):
         usual = None if arena.count else Radial() if len(arena.box.lo) <= 4 else Kernel()
         approximator = usual if self.approximator is None else self.approximator
         iterations = self.iterations or math.ceil(2 * min(arena.span, max(arena.limit, 100), 500))
-        stops = [len(log)] if log else checkpoint_times(self.steps, self.rounds)
+        stops = [len(log)] if log else checkpoint_times(self.steps, self.checkpoints)
         for stop in arena.stages(stops):
             batches.append(self._logged(arena, log) if log else self._gather(arena, fit, stop))
             x, taken, rewards, after, ended = map(np.concatenate, zip(*batches, strict=True))
@@ -79,7 +78,8 @@ class FittedQ(Explorer):
         return watch.answer(arena.source.history(), stop)
 
     def _gather(self, arena: Arena, fit: Fit | None, stop: int) -> tuple[np.ndarray, ...]:
-        (first, last), taken, held = schedule(self.epsilon), [], 0
+        (first, last), held = schedule(self.epsilon), 0
+        taken: list[int] = []
         epsilon, nothing = first + (last - first) * stop / self.steps, np.zeros(len(arena.choices))
         scores = (lambda x: nothing) if fit is None else fit.at
 

@@ -14,16 +14,19 @@ from octl.core.space import Space
 from octl.learn.approximate.features import Frame, Kernel
 from octl.learn.approximate.fits import fit_for
 from octl.learn.approximate.rollouts import Rollouts
-from octl.learn.approximate.temporal import starting_weights
+from octl.learn.approximate.temporal import STATIONARY, starting_weights
 from octl.learn.approximate.watch import LearnedFunction, Watch
 from octl.learn.explorer import Explorer, episode_for, fraction
-from octl.learn.history import History, checkpoint_times
+from octl.learn.history import History
 from octl.learn.tabular.cells import Numbers
-from octl.mdp import MDP, backup, greedy, q_values
+from octl.mdp.model import MDP
+from octl.mdp.parts import backup, greedy, q_values
 
 # Iteration ends once a fit moves V by this share of its spread.
 _SETTLED = 3e-3
-_NO_EPISODES = History([], [], [])
+# A smooth fit cannot hold the cliffs that these make.
+_WALLS = {Feature.STATE_BOUNDS, Feature.STATE_CONSTRAINTS, Feature.FINAL_ARRIVAL}
+_NO_EPISODES = History(np.empty(0), np.empty(0), np.empty(0))
 
 
 class FittedValueIteration(Explorer):
@@ -41,10 +44,7 @@ class FittedValueIteration(Explorer):
     on divergence, and its `last` holds the history.
     """
 
-    supports: ClassVar[frozenset[Feature]] = frozenset(
-        Feature[name]
-        for name in "PROBLEM MDP INFINITE_HORIZON FREE_HORIZON DISCRETE_TIME NOISE CONTROL_BOUNDS TARGET".split()
-    )
+    supports: ClassVar[frozenset[Feature]] = STATIONARY - _WALLS - {Feature.ENVIRONMENT}
 
     approximator: Any = None
     _: KW_ONLY
@@ -85,7 +85,7 @@ class FittedValueIteration(Explorer):
         watch, cells = Watch(self, span, np.abs(values).max()), Numbers(mdp.state_labels)
         reward = np.abs(mdp.rewards[mdp.allowed & ~mdp.terminal[:, None]]).max(initial=0)
         most, changes = self.iterations or max(math.ceil(30 * span), 1000), []
-        marks, tol = checkpoint_times(most), self.tol or 1e-6
+        tol = self.tol or 1e-6
         for k in progress("Fitting", range(1, most + 1)):
             fit.fit(backup(mdp, values))
             before, values = values, np.where(mdp.terminal, mdp.payoffs, fit.predict(design)[:, 0])
@@ -93,7 +93,7 @@ class FittedValueIteration(Explorer):
             watch.size = 0
             hopeless = watch.see(reward, np.abs(values).max())
             settled = changes[-1] * span <= tol * (np.abs(values).max() if reward else watch.bound)
-            if hopeless or settled or k in marks:
+            if hopeless or settled or k == most or k.bit_count() == 1:
                 actions = greedy(mdp, values)
                 fields = {"policy": cells.policy(actions[None]), "value": cells.value(values[None])}
                 watch.mark(k * len(live), fields | {"values": values, "actions": actions})
@@ -105,6 +105,7 @@ class FittedValueIteration(Explorer):
             k * len(live),
             q=q_values(mdp, values),
             weights=fit.weights,
+            changes=np.array(changes),
             bellman_error=float(np.sqrt(np.mean(residuals**2))),
             error=float(np.abs(residuals).max() * span) if gamma < 1 else None,
             error_is_bound=gamma < 1,
@@ -129,8 +130,8 @@ class FittedValueIteration(Explorer):
         fit = fit_for(approximator, *where, 1, rng)
         paths.follow(fit)
         watch, most = Watch(self, paths.span), self.iterations or 1200 // length
-        samples, pace, last = 0, 1.0, np.zeros(len(starts))
-        for k in progress("Fitting", range(1, most + 1)):
+        samples, pace, last, changes = 0, 1.0, np.zeros(len(starts)), []
+        for _ in progress("Fitting", range(most)):
             x, costs, values, errors, going = paths.run(starts, luck)
             for t in range(length - 2, -1, -1):
                 errors[t] += gamma * self.trace_decay * errors[t + 1]
@@ -144,20 +145,23 @@ class FittedValueIteration(Explorer):
             change -= change.mean() * paths.shiftable
             # Kesten's rule: shorten the step whenever it turns back.
             pace, last = pace * (0.7 if change @ last < 0 else 1), change
-            if np.sqrt(np.mean(change**2)) <= _SETTLED * fitted.std() / math.sqrt(20 / length):
+            changes.append(np.sqrt(np.mean(change**2)))
+            if changes[-1] <= _SETTLED * fitted.std() / math.sqrt(20 / length):
                 break
         value, error, cost, bellman, escaped = paths.audit(paths.starts(100, rng), rng)
         watch.mark(samples, {"policy": paths.policy, "value": value, "weights": fit.weights})
-        solution = watch.answer(_NO_EPISODES, samples, error=error, bellman_error=bellman)
+        solution = watch.answer(
+            _NO_EPISODES, samples, error=error, bellman_error=bellman, changes=np.array(changes)
+        )
         if escaped > 0.25:
             raise SolveError(
-                f"After {k} fits, {escaped:.0%} of the policy's paths run far outside the box, where "
-                "V is unknown. If optimal paths do so, widen the spans; else start from a smaller box.",
+                f"{escaped:.0%} of the policy's paths run far outside the box, where V is unknown. "
+                "If optimal paths do so, widen the spans; otherwise start from a smaller box.",
                 solution,
             )
         if not error <= (self.tol or 0.5) * cost:
             raise SolveError(
-                f"After {k} fits, V misses the cost of its own policy by up to {error:.3g}, where "
+                f"V misses the cost of its own policy by up to {error:.3g}, where "
                 f"that cost averages {cost:.3g}. The value may be too rough for {approximator!r}. "
                 "Use a richer approximator with more `steps`, a smaller box, or a grid.",
                 solution,

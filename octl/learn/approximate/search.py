@@ -38,7 +38,7 @@ class _Search(Explorer):
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         network, checkpoints = _Network(self, arena), []
         improve = self._improver(arena, network)
-        for stop in arena.stages(checkpoint_times(self.steps)):
+        for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
             while arena.source.samples < stop:
                 improve()
             fields = network.fields()
@@ -195,7 +195,8 @@ class PolicyGradient(_Search):
         self._set(step_size=positive("step_size", self.step_size))
 
     def _improver(self, arena: Arena, network: _Network) -> Callable[[], None]:
-        source, rng, memory = arena.source, arena.rng, []
+        source, rng = arena.source, arena.rng
+        memory: list[Any] = []
         where = source.states, arena.box, arena.everywhere(), arena.count
         critic = LinearFit(basis_for(None if arena.count else Kernel(100), *where), 1)
 

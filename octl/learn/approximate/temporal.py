@@ -108,7 +108,7 @@ class SemiGradientSarsa(_SemiGradient):
             pending = pending or decide(x)
             return arena.choices[pending[1]]
 
-        for stop in arena.stages(checkpoint_times(self.steps)):
+        for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
             for step in arena.play(act, stop):
                 (active, choice, _), pending = pending, decide(step.next)  # type: ignore[misc]
                 if traces.learn(active, choice, step, 0.0 if step.terminated else pending[2]):
@@ -141,7 +141,7 @@ class TD(_SemiGradient):
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         actor, traces = _Actor(arena, self.policy, self.behaviour), _Traces(self, arena, 1)
         fit, source = traces.fit, arena.source
-        for stop in arena.stages(checkpoint_times(self.steps)):
+        for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
             for step in arena.play(actor, stop):
                 rows, values = fit.basis.at(step.next)
                 ahead = 0.0 if step.terminated else values @ fit.weights[rows, 0]
@@ -180,7 +180,9 @@ class LSTD(Explorer):
         if log := arena.log:
             self.refuse("a log, whose own policy is evaluated", "policy", "behaviour")
         actor, system, totals = _Actor(arena, self.policy, self.behaviour), 0, 0
-        for stop in [len(log)] if log else arena.stages(checkpoint_times(self.steps)):
+        for stop in (
+            [len(log)] if log else arena.stages(checkpoint_times(self.steps, self.checkpoints))
+        ):
             if log:
                 x, after = map(arena.source.interface.state, logged_states(log))
                 rewards, ended, ratios = log.rewards, log.terminated, np.ones(len(log))

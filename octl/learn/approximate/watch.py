@@ -1,13 +1,16 @@
 """What approximate learners return, and the watch that they keep for divergence."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from octl.core.errors import SolveError
 from octl.learn.history import Checkpoint, History
 from octl.learn.learner import Learned
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Multiples of the largest possible value: an answer may not end above the first, and learning
 # stops at once above the second.
@@ -24,7 +27,8 @@ class LearnedFunction(Learned):
     For a `Problem`, they are an ordinary `Policy` and `Value`, a cost. Otherwise the value is a
     reward, and an environment's policy maps observations to actions. `weights`, (features,
     outputs), are those of linear features. Over numbered states, `values`, `actions` and `q` are
-    as a planner's. `bellman_error` is the root mean square of TV − V, where the method knows it.
+    as a planner's. Fitted value iteration gives `bellman_error`, the root mean square of TV − V,
+    and `changes`, how far each fit moved V.
     """
 
     policy: Any
@@ -35,6 +39,15 @@ class LearnedFunction(Learned):
     actions: np.ndarray | None = None
     q: np.ndarray | None = None
     bellman_error: float | None = None
+    changes: np.ndarray | None = None
+
+    def plot(self, ax: "Axes | None" = None) -> Any:
+        """Draw the history, or for fitted value iteration, `changes`."""
+        from octl.plot.learning import growth
+
+        if self.changes is None:
+            return self.history.plot(ax)
+        return growth(np.arange(len(self.changes)) + 1, self.changes, ("fits", "change in V"), ax)
 
     def __repr__(self) -> str:
         error = "" if self.error is None else f", error ≈ {self.error:.2g}"
@@ -43,7 +56,7 @@ class LearnedFunction(Learned):
 
 
 class Watch:
-    """Keeps checkpoints, and compares estimates with the most that the rewards seen could add up to.
+    """Keeps checkpoints, and compares estimates with the most that the rewards seen add up to.
 
     `span` is the discounted length of the future, and `start` the size of the first estimates.
     """
@@ -82,8 +95,8 @@ class Watch:
         solution = LearnedFunction(**self._fields | more, history=history, samples=samples)
         if since is not None:
             raise SolveError(
-                f"{self._name} diverged: its estimates reached {self._sizes[-1]:.4g}, but its start "
-                f"and the rewards seen account for at most {self.bound:.4g}. {_REMEDY}",
+                f"{self._name} diverged: its estimates reached {self._sizes[-1]:.4g}, but its "
+                f"start and the rewards seen account for at most {self.bound:.4g}. {_REMEDY}",
                 solution,
             )
         return solution

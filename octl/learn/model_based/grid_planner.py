@@ -14,7 +14,7 @@ from octl.core.policy import Policy, Value
 from octl.core.space import Box
 from octl.learn.model_based.mesh import thinned
 from octl.learn.model_based.ranges import useful
-from octl.learn.model_based.statement import unbounded
+from octl.learn.model_based.statement import spanning
 from octl.learn.model_based.tabulated import Tabulated
 from octl.learn.model_based.world import World
 from octl.learn.source import Source
@@ -89,6 +89,6 @@ class GridPlanner:
         return solve(tabulated.problem(discount), bridge)
 
     def _grid(self, box: Box) -> Grid:
-        states = unbounded(self.source.states, box)
+        states = spanning(self.source, box)
         axes = zip(*box, self.shape, strict=True)
         return Grid(states, **dict(zip(states.labels, axes, strict=True)))

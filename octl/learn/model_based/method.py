@@ -75,6 +75,8 @@ class ModelBased(Learner):
                     f"not {self.grid!r}."
                 )
             self._set(grid=tuple(whole("grid", n, 2) for n in np.ravel(self.grid).tolist()))
+            if self.planner == "mpc":
+                raise ModelError('planner="mpc" has no use for counts of nodes. Leave out one.')
         if self.lookahead is not None:
             self._set(lookahead=whole("lookahead", self.lookahead))
             if self.planner != "mpc" and (self.planner or self.grid is not None):

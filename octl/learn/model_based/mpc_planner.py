@@ -12,7 +12,7 @@ from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.feedback import MPC
 from octl.learn.model_based.encoding import Encoding
-from octl.learn.model_based.statement import rate_of, sampled, stepped, unbounded
+from octl.learn.model_based.statement import rate_of, sampled, spanning, stepped
 from octl.learn.model_based.world import World
 from octl.learn.source import Source
 
@@ -21,6 +21,8 @@ _TOL, _ITERATIONS = 1e-2, 15
 _CROSSINGS, _STEPS = 4, (10, 100)
 # The cost of going half the states' range beyond it, in units of the world's `cost_scale`.
 _FENCE = 30.0
+# The share of a state's range by which plans keep clear of its bounds, since the model errs.
+_SPARE = 0.01
 
 
 class Replanning(Frozen):
@@ -68,7 +70,8 @@ class MPCPlanner:
         data = world.data
         brisk = np.quantile(np.abs(self.source.states.difference(data.next, data.x)), 0.95, axis=0)
         crossing = np.median(np.ptp(data.x, axis=0) / (brisk + 1e-300))
-        return round(np.clip(_CROSSINGS * crossing, *_STEPS))
+        steps = np.clip(_CROSSINGS * crossing, *_STEPS)
+        return round(min(steps, self.source.horizon / self.source.dt))
 
     def _parameters(self, world: World, eagerness: float, steps: int) -> dict[str, Any]:
         params = {"middle": world.encoding.middle, "rate": world.encoding.rate}
@@ -114,6 +117,6 @@ class MPCPlanner:
             paid = world.payoff if "payoff" in params else None
             return paid.expression(encode(p, x), ca.SX(p.payoff)) if paid else 0
 
-        states, controls = unbounded(source.states, world.box), sampled(source.controls)
+        states, controls = spanning(source, world.box, _SPARE), sampled(source.controls)
         model = Model(dynamics, states=states, controls=controls, params=params, dt=source.dt)
         return Problem(model, running_cost=cost, terminal_cost=payoff, horizon=source.horizon)

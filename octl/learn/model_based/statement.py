@@ -20,11 +20,15 @@ from octl.learn.source import Source
 _CORRECTIONS, _PROBES = 2, 100
 
 
-def unbounded(states: Space, box: Box) -> Space:
-    """The same states with `box` for their spans, and no bounds."""
+def spanning(source: Source, box: Box, spare: float = 0.0) -> Space:
+    """The states with `box` for their spans, and a problem's bounds less a `spare` share of it."""
+    states, room = source.states, spare * (box.hi - box.lo)
+    lo, hi = np.where(
+        bool(source.task), [states.lo + room, states.hi - room], [[-np.inf], [np.inf]]
+    )
     variables = {
-        name: states[name] if isinstance(states[name], Angle) else Real(span=(box.lo[i], box.hi[i]))
-        for name in states
+        name: v if isinstance(v, Angle) else Real(lo[i], hi[i], span=(box.lo[i], box.hi[i]))
+        for name, v in states.items()
         for i in [states.places[name]]
     }
     return Space.of("state", variables)
@@ -76,7 +80,7 @@ def identified(
 
     model = Model(
         dynamics,
-        states=source.states if task else unbounded(source.states, world.box),
+        states=source.states if task else spanning(source, world.box),
         controls=source.controls,
         dt=None if continuous else source.dt,
     )

@@ -69,7 +69,7 @@ class World:
         self.lifetime = source.episode or source.samples
         if source.discount and source.discount < 1:
             self.lifetime = 1 / (1 - source.discount)
-        self._learn_ends(source, regressor.for_costs(), rng)
+        self._learn_ends(source, (gaps <= _TOUCHING).any(axis=1), regressor.for_costs(), rng)
 
     @property
     def fits(self) -> list[Fit]:
@@ -103,11 +103,15 @@ class World:
         """An environment marks no failures, but ending on one costs more than going on would."""
         return (self._task is None) & (cost > self.cost.offset * self.lifetime + self.cost_scale)
 
-    def _learn_ends(self, source: Source, regressor: Regressor, rng: np.random.Generator) -> None:
+    def _learn_ends(
+        self, source: Source, at_bound: np.ndarray, regressor: Regressor, rng: np.random.Generator
+    ) -> None:
         data, after = self.data, self._visited
         extra = (-data.reward - self.cost(self.encoding(data.x, data.u))) / (source.discount or 1)
         failed = data.terminated & (data.violated | self._is_failure(-data.reward))
         paid = data.terminated & ~failed
+        # A problem's bounds are known, so breaking one teaches nothing.
+        failed &= ~(at_bound & bool(source.task))
         early = paid & (data.t + 1.5 * source.dt < source.horizon)
         alive = np.vstack([self.encoding(data.x[data.t == 0]), after[~data.terminated]])
         self.payoff = regressor.fit(after[paid], extra[paid], None, rng) if paid.any() else None

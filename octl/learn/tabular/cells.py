@@ -1,7 +1,7 @@
 """Black boxes whose states and actions are numbered from 0."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import casadi as ca
@@ -13,9 +13,7 @@ from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy, Value
 from octl.learn.explorer import episode_for
-from octl.learn.source import Source
-from octl.mdp import MDP
-from octl.mdp import step as sample_step
+from octl.mdp.model import MDP
 from octl.native import Formula, Table, keeping_tables
 
 # The next state, the reward, and whether it terminated, was truncated, and was a violation.
@@ -30,8 +28,10 @@ class DiscreteCells:
     def __init__(self, env: Any, rng: np.random.Generator) -> None:
         from gymnasium.spaces import Discrete, MultiDiscrete, Tuple
 
+        seen: Any
+        acts: Any
         seen, acts = (getattr(env, f"{kind}_space", None) for kind in ("observation", "action"))
-        parts = (
+        parts: Any = (
             [seen[i] for i in range(len(seen))]
             if isinstance(seen, Tuple | MultiDiscrete)
             else [seen]
@@ -125,14 +125,18 @@ class Numbers(NamedTuple):
     def policy(self, table: np.ndarray) -> Lookup:
         return Lookup(table, labels=self.labels)
 
-    value = policy
+    def value(self, table: np.ndarray) -> Lookup:
+        return self.policy(table)
 
 
 class MDPCells:
     """An MDP one step at a time. The actions `allowed` are told, and no probability or reward."""
 
     def __init__(self, mdp: MDP, rng: np.random.Generator) -> None:
-        self._mdp, self._rng, self._state = mdp, rng, 0
+        from octl.mdp.sampling import step
+
+        self._mdp, self._rng, self._step = mdp, rng, partial(step, mdp, rng=rng)
+        self._state = self._age = 0
         self.shape, self.discount = mdp.allowed.shape, mdp.discount
         self.allowed = mdp.allowed | ~mdp.allowed.any(axis=1, keepdims=True)
         self.episode = mdp.horizon or episode_for(mdp.discount, mdp.n_states)
@@ -141,10 +145,14 @@ class MDPCells:
 
     def reset(self) -> int:
         self._state = int(self._starts.searchsorted(self._rng.random() * self._starts[-1], "right"))
+        self._age = 0
         return self._state
 
     def step(self, action: int) -> Step:
-        self._state, reward, ended = sample_step(self._mdp, self._state, action, rng=self._rng)
+        self._state, reward, ended = self._step(self._state, action)
+        self._age += 1
+        if self._age == self._mdp.horizon and not ended:
+            reward, ended = reward + self.discount * self._mdp.final_values[self._state], True
         return self._state, reward, ended, False, False
 
     def with_payoffs(self, table: np.ndarray) -> np.ndarray:
@@ -155,7 +163,7 @@ class MDPCells:
 class GridCells:
     """Continuous states, each counted as its nearest node. The motion itself is not rounded."""
 
-    def __init__(self, source: Source, grid: Grid, choices: np.ndarray) -> None:
+    def __init__(self, source: Any, grid: Grid, choices: np.ndarray) -> None:
         self._source, self._grid, self._choices = source, grid, choices
         self.shape, self.discount = (grid.size, len(choices)), source.discount
         self.episode = source.episode

@@ -15,8 +15,9 @@ from octl.core.variables import interval
 from octl.learn.log import Log
 from octl.learn.tabular.method import Tabular
 from octl.learn.tabular.model_free import starting_value
-from octl.mdp import MDP, default_planner
+from octl.mdp.model import MDP
 from octl.mdp.plan import action_values
+from octl.mdp.planners import default_planner
 
 if TYPE_CHECKING:
     from octl.learn.tabular.counts import CountAgent
@@ -60,8 +61,9 @@ class _Counting(_Modelling):
         from octl.learn.tabular.counts import plan
 
         model, (lo, hi) = self._believed(agent, feed, rng), agent.range
-        # A negative reward is least bad when the episode ends at once.
-        agent.ceilings[:] = np.maximum(hi * agent.spans, hi)
+        # What is untried must beat the best that is known. A loss is least if it ends at once.
+        top = hi + 2 * abs(hi)
+        agent.ceilings[:] = np.maximum(top * agent.spans, top)
         if feed.horizon:
             agent.ceilings[:] += max(_guess_final_values(agent, feed, np.max).max(), 0)
         if not feed.samples:
@@ -87,7 +89,7 @@ class _Counting(_Modelling):
 class CountedModel(_Counting):
     """Value iteration on the frequencies and mean rewards seen, redone as counts grow.
 
-    To explore, it credits untried actions with the best reward for ever, as far as it knows:
+    To explore, it credits untried actions with more than the best reward, for ever.
     `reward_range` is a first guess, which widens to take in every reward seen. The answer is the
     exact plan for the counts, which the solution has as `model`. A `Log` is counted once,
     whatever `steps` is. See `Tabular` for the other settings.
@@ -127,7 +129,8 @@ class PosteriorSampling(_Counting):
 
     Each pair's prior is one count, spread evenly over the states (Dirichlet(1/S)), and for its
     reward a normal-gamma with the weight of one sample, at the top of the range of rewards
-    and as wide. Draws stay sparse, by breaking the prior's stick.
+    and as wide. Draws stay sparse, by breaking the prior's stick. A pair never tried is
+    credited as in `CountedModel`, in case that range is far too narrow.
     """
 
     _: KW_ONLY
@@ -157,7 +160,7 @@ class PosteriorSampling(_Counting):
         prior[..., SIBLING] = np.column_stack([numbers[:, 1:], agent.first])
         entries = np.vstack([agent.entries[:used], prior.reshape(-1, 4)])
         weights = np.concatenate([rng.standard_gamma(agent.weights[:used]), pieces.ravel()])
-        totals = np.bincount(entries[:, PAIR], weights)
+        totals = np.bincount(entries[:, PAIR], weights) * (n > 0)
         pairs = np.column_stack([totals, np.where(doomed, -np.inf, totals * rewards), totals])
         # An earlier draw may have doomed an action that is sound.
         q = agent.q.reshape(-1, feed.states, feed.actions)[: feed.horizon]

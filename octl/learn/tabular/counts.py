@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octl.learn.tabular.updates import Move, best, choose, inlined, rule_for
-from octl.native.jit import jit
+from octl.learn.tabular.updates import Move, best, choose, rule_for
+from octl.native.jit import inlined, jit
 
 # Columns of `pairs`, one row for each state and action, and of `entries`, one for each outcome
 # seen. An outcome is 2 × the next state, plus 1 if nothing follows. SIBLING links the entries
@@ -20,7 +20,7 @@ class CountAgent(NamedTuple):
     """All stages share the counts. `stride` is the rows in a stage, or 0 with no horizon.
 
     For each stage, `spans` is the discounted time to go and `ceilings` the most it could earn.
-    `range` is the least and greatest reward. `eager` backs up each pair as it is tried.
+    `range` holds every reward seen. `eager` backs up each pair as it is tried.
     """
 
     q: np.ndarray
@@ -64,7 +64,10 @@ def _count(model: CountAgent, move: Move) -> tuple[int, int]:
     model.pairs[pair, GAINS] += reward
     model.pairs[pair, SQUARES] += reward * reward
     if reward > -math.inf:
-        model.range[0], model.range[1] = min(model.range[0], reward), max(model.range[1], reward)
+        model.range[0] = min(model.range[0], reward)
+    if reward > model.range[1]:
+        # A guess that was too low once may be so again.
+        model.range[1] = reward + 3 * abs(reward)
     entries, outcome, e = model.entries, 2 * reached + ended, model.first[pair]
     while e >= 0 and entries[e, OUTCOME] != outcome:
         e = entries[e, SIBLING]

@@ -13,7 +13,7 @@ from octl.learn.history import Checkpoint, History
 from octl.learn.log import Log
 from octl.learn.tabular.loops import Chain, Walker, replay, walk
 from octl.learn.tabular.updates import respond_once
-from octl.mdp import MDP
+from octl.mdp.model import MDP
 
 _BLOCK = 2**15
 _MOST_RECORDS = 200_000
@@ -21,7 +21,7 @@ _MOST_RECORDS = 200_000
 
 class Feed:
     """All that a learner is told: the sizes, `allowed` (stages, states, actions), the discount
-    and the horizon. An episode is cut short after `episode_steps`; `ends` counts those that were not.
+    and the horizon. An episode is cut short after `episode_steps`; `ends` counts true ends.
     """
 
     def __init__(

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octl.learn.tabular.updates import inlined, respond
-from octl.native.jit import jit
+from octl.learn.tabular.updates import respond
+from octl.native.jit import inlined, jit
 
 
 class Chain(NamedTuple):

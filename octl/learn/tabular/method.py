@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from octl.core.checks import whole
 from octl.core.errors import ModelError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.method import features_of
@@ -16,7 +15,7 @@ from octl.learn.history import Checkpoint, checkpoint_times
 from octl.learn.learner import Learned
 from octl.learn.log import Log
 from octl.learn.tabular.cells import DiscreteCells, GridCells, Numbers
-from octl.mdp import MDP
+from octl.mdp.model import MDP
 
 if TYPE_CHECKING:
     from octl.learn.tabular.feeds import Feed
@@ -96,7 +95,7 @@ class Tabular(Explorer):
         epsilon = first, (last - first) / steps
         agent, checkpoints, due, resting = self._agent(feed), [], 0, True
         with progress("Learning", total=steps) as bar:
-            for stop in checkpoint_times(steps):
+            for stop in checkpoint_times(steps, self.checkpoints):
                 while feed.samples < stop:
                     if resting and feed.samples >= due:
                         due = self._rethink(agent, feed, rng)
@@ -106,9 +105,9 @@ class Tabular(Explorer):
                     resting = feed.run(agent, q, until, due, epsilon) or not feed.horizon
                     bar.update(feed.samples - bar.n)
                 answer = self._answer(agent, feed, statement, cells)
-                kept = (answer[name] for name in ("policy", "values", "actions"))
+                kept = {name: answer[name] for name in ("policy", "values", "actions")}
                 visits = answer["visits"].copy() if answer["visits"].size <= 1e5 else None
-                checkpoints.append(Checkpoint(stop, *kept, visits))
+                checkpoints.append(Checkpoint(stop, **kept, visits=visits))
         samples = len(statement) if isinstance(statement, Log) else steps
         return LearnedTable(**answer, history=feed.history(checkpoints), samples=samples)
 

@@ -45,8 +45,8 @@ class QLearning(_Incremental):
     """Q(s, a) ← Q(s, a) + α (r + γ max Q(s′, ·) − Q(s, a)), from Q = `initial`.
 
     α is `step_size`. By default it is (L + 1)/(L + n) at the nth visit, where L is the lesser of
-    1/(1 − γ) and thrice the mean steps to an end; this converges, as a constant does not. On a `Log`, `steps`
-    counts updates, in shuffled passes. See `Tabular` for the other settings.
+    1/(1 − γ) and thrice the mean steps to an end; this converges, as a constant does not.
+    On a `Log`, `steps` counts updates, in shuffled passes. See `Tabular` for the other settings.
     """
 
     supports: ClassVar[frozenset[Feature]] = _Incremental.supports | {Feature.LOG}

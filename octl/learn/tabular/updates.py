@@ -8,19 +8,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import overload
 
-from octl.native.jit import jit
-
-inlined = numba.njit(
-    forceinline=True,
-    error_model="numpy",
-    _nrt=False,
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-)
+from octl.native.jit import inlined, jit
 
 # Row, action, reward, next row, and whether nothing follows. The row is −1 as an episode starts.
 Move = tuple[int, int, float, int, bool]
@@ -60,10 +51,13 @@ def best(q: np.ndarray, row: int) -> float:
 @inlined
 def choose(q: np.ndarray, row: int, epsilon: float, u: float) -> int:
     """An ε-greedy action, with ties broken at random; or −1 if none is allowed."""
-    least = -1e308 if u < epsilon else max(best(q, row), -1e308)
-    count = 0
+    least, leader, count = -1e308, 0, 0
+    for a in range(0 if u < epsilon else q.shape[1]):
+        leader, least = a if q[row, a] > least else leader, max(least, q[row, a])
     for a in range(q.shape[1]):
         count += q[row, a] >= least
+    if count == 1 and u >= epsilon:
+        return leader
     # The low digits of u are independent of whether it fell below ε.
     skip, action = (int(u * 2.0**48) & (2**24 - 1)) * count >> 24, 0
     for a in range(q.shape[1]):

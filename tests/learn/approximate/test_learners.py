@@ -69,7 +69,7 @@ def test_lstd_is_exact_when_the_features_hold_the_value():
     "method",
     [
         learn.SemiGradientSarsa(steps=6000, actions=LEVELS, episode_steps=5, trace_decay=0.5),
-        learn.FittedQ(steps=4000, actions=LEVELS, episode_steps=5, rounds=2),
+        learn.FittedQ(steps=4000, actions=LEVELS, episode_steps=5, checkpoints=2),
         learn.PolicyGradient(steps=6000, batch=200, episode_steps=5),
         learn.CrossEntropy(steps=4000, episode_steps=8),
         learn.CrossEntropy(steps=6000, episode_steps=8, hidden=2),
@@ -103,6 +103,16 @@ def test_numbered_states_get_a_feature_each(kind):
     mdp = gridworld("S..+", 0.9)
     settings = {"batch": 100} if kind is learn.PolicyGradient else {}
     assert loss(mdp, octl.solve(mdp, kind(steps=1500, rng=0, **settings))) == pytest.approx(0)
+
+
+def test_policy_search_counts_the_final_values():
+    mdp = octl.MDP(
+        [[[1, 0], [1, 0]], [[0, 1], [0, 1]]], [[1, 0]] * 2, 1, horizon=1, final_values=[0, 5]
+    )
+    assert octl.solve(mdp, learn.PolicyGradient(steps=200, batch=50, rng=0)).actions.tolist() == [
+        1,
+        1,
+    ]
 
 
 def test_policy_search_balances_a_black_box_repeatably():
@@ -152,7 +162,7 @@ def test_fitted_value_iteration_with_each_kind_of_regressor(approximator):
 
 
 def test_features_that_cannot_hold_the_value_are_refused():
-    with pytest.raises(octl.SolveError, match="misses the cost|run far outside"):
+    with pytest.raises(octl.SolveError, match=r"misses the cost|run far outside"):
         octl.solve(PROBLEM, learn.FittedValueIteration(lambda x: [1], steps=400, rng=0))
 
 

@@ -1,0 +1,70 @@
+"""Systems to learn, and scores that use nothing of the learner but its policy."""
+
+import gymnasium as gym
+import numpy as np
+
+import octl
+from tests.bridge import problems
+
+
+class BlackBox:
+    """An environment reduced to its spaces, `reset` and `step`, with nothing else to read."""
+
+    __slots__ = ("action_space", "observation_space", "reset", "step")
+
+    def __init__(self, env):
+        for name in self.__slots__:
+            setattr(self, name, getattr(env, name))
+
+
+def noisy(env, sigma, seed):
+    rng = np.random.default_rng(seed)
+    return gym.wrappers.TransformObservation(
+        env, lambda seen: seen + sigma * rng.normal(size=seen.shape), env.observation_space
+    )
+
+
+def mean_return(name, policy, episodes):
+    """Over reset seeds from 0, in Gymnasium's own environment."""
+    envs = gym.make_vec(name, episodes, vectorization_mode="sync")
+    seen, total, live = envs.reset(seed=0)[0], 0, np.ones(episodes, bool)
+    while live.any():
+        seen, rewards, terminated, truncated, _ = envs.step(policy(seen))
+        total += rewards @ live
+        live &= ~(terminated | truncated)
+    return total / episodes
+
+
+def pendulum_excess(policy):
+    """The closed loop's total cost above the optimum from collocation, as a share of it."""
+    starts, costs = problems.pendulum_costs()
+    runs = octl.simulate(problems.pendulum(), policy, initial=starts, duration=15)
+    return runs.cost.sum() / costs.sum() - 1
+
+
+def swing_up(policy):
+    """The cart-pole's cost over 10 s from hanging, and the pole's largest lean in the last 4."""
+    run = octl.simulate(octl.systems.cart_pole(), policy, duration=10)
+    return run.cost, np.abs(octl.wrap(run["theta"][run.t >= 6])).max()
+
+
+def cart(dynamics=lambda x, u: (x.v, u.a), **options):
+    states = {"p": octl.Real(span=(-2, 2)), "v": octl.Real(span=(-2, 2))}
+    model = octl.Model(dynamics, states=states, controls={"a": octl.Real(-1, 1)})
+    usual = {"running_cost": lambda x, u: x @ x + u.a**2, "horizon": np.inf, "initial": [1, 0]}
+    return octl.Problem(model, **usual | options)
+
+
+def tightrope():
+    """An unstable balance that must stay within |p| ≤ 1, and the Reachability that says how."""
+    problem = cart(
+        lambda x, u: (x.v, 2 * x.p + 3 * u.a),
+        running_cost=lambda x, u: (x.p - 0.5) ** 2 + 0.1 * u.a**2,
+        constraints=lambda x: abs(x.p) <= 1,
+        discount_rate=0.5,
+        initial=[-0.5, 0],
+    )
+    staying = octl.Reachability(problem.model, stay=lambda x: abs(x.p) <= 1, horizon=np.inf)
+    return problem, octl.solve(
+        staying, octl.HJB(octl.Grid(problem.model, p=(-1.3, 1.3, 61), v=(-4.5, 4.5, 61)))
+    )

@@ -1,0 +1,66 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import octl
+from octl.learn import ModelBased
+from tests.learn.model_based.tasks import BlackBox, mean_return, noisy
+
+CAR = "MountainCarContinuous-v0"
+
+
+def test_pendulum_v1_is_learned_through_reset_and_step_alone():
+    env, calls = BlackBox(gym.make("Pendulum-v1")), []
+    step = env.step
+    env.step = lambda action: calls.append(action) or step(action)
+    solution = octl.solve(env, ModelBased(steps=400, angles=[(0, 1)], rng=0))
+    assert len(calls) == solution.samples == 400
+    assert all(action in env.action_space for action in calls)
+    assert mean_return("Pendulum-v1", solution.policy, 100) > -139.3
+    assert solution.value([-1, 0, 0]) - solution.value([1, 0, 0]) > 200
+    # From the environment's equations, at θ = 1, ω = 2 and a torque of 1.
+    speed = 2 + 0.05 * (15 * np.sin(1) + 3)
+    assert solution.model([1, 2], [1]) == pytest.approx([1 + 0.05 * speed, speed], abs=2e-3)
+
+
+def test_the_same_rng_gives_the_same_result_on_any_number_of_threads():
+    def learn(rng, threads):
+        with octl.native.using_threads(threads):
+            method = ModelBased(21, steps=50, angles=[(0, 1)], rng=rng)
+            return octl.solve(gym.make("Pendulum-v1"), method)
+
+    first, again, other = learn(1, 1), learn(1, 2), learn(2, 1)
+    assert (first.transitions.x == again.transitions.x).all()
+    assert first.value([0, 1, 2]) == again.value([0, 1, 2]) != other.value([0, 1, 2])
+
+
+def test_uncertainty_leads_the_car_to_a_goal_that_greed_never_finds():
+    method = ModelBased(80, steps=400, rng=0)
+    curious = octl.solve(BlackBox(gym.make(CAR)), method)
+    greedy = octl.solve(gym.make(CAR), method.replace(grid=30, exploration=0))
+    assert mean_return(CAR, curious.policy, 10) > 94.7
+    assert curious.problem.terminal_cost(0, [0.5, 0.02], [0, 0], []) == pytest.approx(-100, abs=0.1)
+    assert not greedy.transitions.terminated.any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings", "least"),
+    [
+        ("MountainCar-v0", {"steps": 500}, -110),
+        ("CartPole-v1", {"steps": 500}, 475),
+        ("Pendulum-v1", {"steps": 400, "angles": [(0, 1)], "model": "neural"}, -175),
+    ],
+)
+def test_discrete_actions_failure_and_a_neural_model(name, settings, least):
+    solution = octl.solve(gym.make(name), ModelBased(rng=0, **settings))
+    assert mean_return(name, solution.policy, 20) > least
+
+
+@pytest.mark.slow
+def test_noisy_observations():
+    env = noisy(gym.make("Pendulum-v1"), 0.02, seed=0)
+    solution = octl.solve(env, ModelBased(steps=600, angles=[(0, 1)], rng=0))
+    assert mean_return("Pendulum-v1", solution.policy, 100) > -139.3
+    # A step is the difference of two noisy observations.
+    assert solution.noise == pytest.approx([0.02 * np.sqrt(2)] * 2, rel=0.2)
