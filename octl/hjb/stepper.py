@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import casadi as ca
 import numpy as np
@@ -17,6 +18,8 @@ from octl.native import Formula
 # of the step at which the stage's input and its output stand.
 _EULER = ((0.0, 0.0, 1.0),)
 _THIRD_ORDER = ((0.0, 0.0, 1.0), (3 / 4, 1.0, 1 / 2), (1 / 3, 1 / 2, 1.0))
+# Kraaijevanger's scheme of the same order, whose four stages each go half a step.
+_LONG = ((0.0, 0.0, 1 / 2), (0.0, 1 / 2, 1.0), (2 / 3, 1.0, 1 / 2), (0.0, 1 / 2, 1.0))
 
 
 class Update:
@@ -51,7 +54,7 @@ class Stepper:
     """An update bound to a grid. `values` is the current array, which may be written to.
 
     Order 1 takes Euler steps, and the others three stages of third order. Either is stable while
-    dt · Σ |fᵢ| / hᵢ ≤ 1.
+    dt · Σ |fᵢ| / hᵢ ≤ `courant`, which is 1, or with the four stages of `long` 1.74.
     """
 
     def __init__(
@@ -63,11 +66,17 @@ class Stepper:
         dtype: DTypeLike = np.float64,
         ghosts: Ghosts = "fixed",
         fields: Sequence[np.ndarray] = (),
+        long: bool = False,
     ) -> None:
         stencil = update.stencil
-        self._stages = _EULER if stencil.order == 1 else _THIRD_ORDER
-        count = max(2, len(self._stages))
-        self.buffers = [Padded(grid, stencil.width, dtype, ghosts) for _ in range(count)]
+        self._stages, self._route, self._share, self.courant = (
+            (_EULER, (0, 1), 1.0, 1.0)
+            if stencil.order == 1
+            else (_LONG, (0, 1, 2, 1, 0), 0.5, 1.74)
+            if long
+            else (_THIRD_ORDER, (0, 1, 2, 0), 1.0, 1.0)
+        )
+        self.buffers = [Padded(grid, stencil.width, dtype, ghosts) for _ in set(self._route)]
         self.values = self.buffers[0].inner
         self._clock = np.zeros(4, dtype)
         fixed = stencil.fixed_arrays(grid, constants, dtype)
@@ -79,19 +88,19 @@ class Stepper:
                     fixed,
                     self._clock,
                 ],
-                [[self.buffers[(k + 1) % count].inner]],
+                [[self.buffers[following].inner]],
                 dtype=dtype,
                 relaxed=True,
             )
-            for k in range(len(self._stages))
+            for k, following in pairwise(self._route)
         ]
 
     def step(self, t: float, dt: float) -> None:
         """Take `values` from time t back to t − dt."""
-        stages = zip(self._stages, self.buffers, self._loops, strict=False)
+        stages = zip(self._stages, self._route, self._loops, strict=False)
         for (weight, before, after), source, loop in stages:
-            self._clock[:] = weight, t - before * dt, t - after * dt, dt
-            source.refresh()
+            self._clock[:] = weight, t - before * dt, t - after * dt, self._share * dt
+            self.buffers[source].refresh()
             loop()
         if len(self._loops) == 1:
             self.values[...] = self.buffers[1].inner

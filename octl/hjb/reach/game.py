@@ -194,7 +194,7 @@ class Game:
         for symbols, (lo, hi) in zip((s.u, s.d), ranges, strict=True):
             straight = [ca.is_linear(f, v) for v in symbols.nonzeros()]
             levels = [
-                np.unique(np.linspace(a, b, 2 if k else 9))
+                np.linspace(a, b, 1 if a == b else 2 if k else 9)
                 for a, b, k in zip(lo, hi, straight, strict=True)
             ]
             lattices.append([np.array(point, float) for point in itertools.product(*levels)])
@@ -209,11 +209,12 @@ class March:
         self.start = game.terminal(grid)
         self.highest = max(self.start.max(), 0) + np.ptp(self.start) / 2
         constants = [*game.model.p, 3 * self.highest]
-        ghosts = _ghosts(half_width(game.order))
-        self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts)
+        ghosts = _ghosts(half_width(game.order), not game.statement.reach)
+        self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts, long=True)
         self.values, self.elapsed = self._stepper.values, 0.0
         self.values[...] = self.start
-        self.longest = game.cfl / self.survey.pace if self.survey.pace else math.inf
+        cells = game.cfl * self._stepper.courant
+        self.longest = cells / self.survey.pace if self.survey.pace else math.inf
         if game.timed:  # Sets may move even where the states do not.
             self.longest = min(self.longest, game.statement.horizon / max(grid.shape))
 
@@ -250,9 +251,12 @@ def variation(values: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 @cache
-def _ghosts(width: int) -> Formula:
-    """Outside is taken to be like the edge, unless the edge is losing and getting worse."""
+def _ghosts(width: int, capped: bool) -> Formula:
+    """Values run on past the edge only away from zero, so the outside cannot change the winner.
+
+    A win runs on only if it is `capped`, as safety's margin does it: it could else grow for ever.
+    """
     edge, inner = ca.vertsplit(pair := ca.SX.sym("pair", 2))
-    slope = ca.fmax(edge - inner, 0)
-    slope = ca.if_else(edge + slope / 2 > 0, slope, 0)
+    worse, better = ca.fmax(edge - inner, 0), ca.fmin(edge - inner, 0) * capped
+    slope = ca.if_else(edge + worse / 2 > 0, worse, better)
     return Formula([pair], [edge + slope * ca.DM(range(1, width + 1))])

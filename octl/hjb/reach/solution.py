@@ -148,7 +148,7 @@ def _precision(game: Game, grid: Any, chosen: str | None) -> type:
 def _in_slices(march: March, horizon: float, memory: float) -> tuple[np.ndarray, np.ndarray | None]:
     """March to `horizon`. Gives W's slices, and for a fixed `reach` the time needed to win."""
     grid, steps = march.grid, horizon / march.longest
-    wanted = int(np.clip(steps / 8, 9, 65 if grid.size < _SINGLE_FROM else 17))
+    wanted = int(np.clip(steps / 4, 9, 65 if grid.size < _SINGLE_FROM else 17))
     slices = Slices(extended_shape(grid), horizon, wanted, march.values.dtype, memory)
     for k, time in enumerate(progress("reachability", slices.times)):
         slices.data[k] = extend(march.until(horizon - time) if k else march.values, grid)
