@@ -10,10 +10,11 @@ from octl.core.grid import Grid
 from octl.native import Formula
 
 # How an edge fills its ghost nodes: "fixed" leaves them as they were set,
-# "mirror" reflects the values, and a formula maps the pair (edge node, its neighbour) to the
-# ghosts, nearest first. A list has one rule for each face: lower, then upper, axis by axis.
-# An angle's ghosts always wrap.
-Ghosts = str | Formula | list[str | Formula]
+# "mirror" reflects the values, and a pair (formula, padded array) maps the edge node and its
+# neighbour, and that array at the ghosts, to the ghosts, nearest first. A list has one rule for
+# each face: lower, then upper, axis by axis. An angle's ghosts always wrap.
+Rule = str | tuple[Formula, np.ndarray]
+Ghosts = Rule | list[Rule]
 
 
 class Padded:
@@ -43,15 +44,17 @@ class Padded:
         for fill in self._fills:
             fill()
 
-    def _fill(self, axis: int, side: int, ghosts: str | Formula) -> list[Callable[[], None]]:
+    def _fill(self, axis: int, side: int, ghosts: Rule) -> list[Callable[[], None]]:
         w, n = self.width, self.grid.shape[axis]
         layers = np.moveaxis(self.data, axis, 0)[::side]
         if self.grid.periodic[axis]:
             return [partial(np.copyto, layers[:w], layers[n : n + w])]
-        if isinstance(ghosts, Formula):
-            read = [layers[w, ...], layers[w + 1, ...]]
-            written = [layers[k, ...] for k in reversed(range(w))]
-            return [ghosts.bind([read], [written], dtype=self.data.dtype)]
+        if isinstance(ghosts, tuple):
+            read, given = [layers[w, ...], layers[w + 1, ...]], np.moveaxis(ghosts[1], axis, 0)
+            known, written = (
+                [a[k, ...] for k in reversed(range(w))] for a in (given[::side], layers)
+            )
+            return [ghosts[0].bind([read, known], [written], dtype=self.data.dtype)]
         return [partial(np.copyto, layers[:w], layers[2 * w : w : -1])] * (ghosts == "mirror")
 
 

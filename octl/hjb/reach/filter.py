@@ -15,7 +15,7 @@ from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy
 from octl.core.simulation.callables import caller
-from octl.hjb.reach.game import variation
+from octl.hjb.reach.march import variation
 from octl.hjb.reach.solution import ReachSolution
 from octl.native import Formula
 
@@ -66,8 +66,13 @@ class SafetyFilter(Frozen):
         self.solution.value(x)
         if x.ndim == 1:
             return self._guard.filter.point([t, *x, *self._propose(x, t), self.kept])
-        proposed = np.apply_along_axis(self._propose, -1, x, t)
-        return self._guard.filter(t, x, proposed, self.kept)
+        return self.correct(x, np.apply_along_axis(self._propose, -1, x, t), t)
+
+    def correct(self, x: Any, u: Any, t: Any = 0.0) -> np.ndarray:
+        """What the filter makes of the controls u at the states x, whatever its own policy."""
+        model, times = self.solution.problem.model, np.asarray(t, float)[..., None]
+        self.solution.value(x)
+        return self._guard.filter(times, model.states.array(x), model.controls.array(u), self.kept)
 
     def allows(self, x: Any, t: Any = 0.0) -> Any:
         """Whether x is far enough inside the winning set for the guarantee to hold."""

@@ -1,4 +1,4 @@
-"""A reachability game's equation, and marching it on any grid.
+"""A reachability game's equation.
 
 Arrays hold W = −V, which the control minimises as it does a cost:
 
@@ -7,29 +7,25 @@ Arrays hold W = −V, which the control minimises as it does a cost:
 
 import itertools
 import math
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
 
-from octl.core.errors import ModelError, SolveError, UnsupportedError, listing
+from octl.core.errors import ModelError, UnsupportedError, listing
 from octl.core.features import Feature
 from octl.core.grid import Grid
 from octl.core.grid_controls import ControlSet
 from octl.core.grid_probe import Probe
-from octl.core.progress import progress
 from octl.core.reachability import Reachability
 from octl.hjb.choices import Choices
-from octl.hjb.differences import half_width
 from octl.hjb.hamiltonian import Optimum, hamiltonian
 from octl.hjb.stencil import Stencil
-from octl.hjb.stepper import Stepper, Update
+from octl.hjb.stepper import Update
 from octl.native import Formula
 
 _SAMPLED_NODES, _SAMPLED_TIMES = 3000, 9
-# With no horizon, the march goes on for at most this many crossings of the grid.
-_CROSSINGS = 60
 
 
 class Survey(NamedTuple):
@@ -62,10 +58,10 @@ class Game:
         else:
             allowed = ControlSet(Probe(statement.problem, grid))
             self.ends, loose = np.array([allowed.lo, allowed.hi]), allowed.open
-        if np.any(loose):
+        if names := np.array(controls.labels)[np.atleast_2d(loose).any(axis=0)].tolist():
             raise UnsupportedError(
                 "Reachability puts no price on a control, so it needs bounds, octl.Real(lo, hi), "
-                f"or constraints on {listing(np.array(controls.labels)[np.atleast_2d(loose).any(0)])}."
+                f"or constraints on {listing(names)}."
             )
 
     def optimum(
@@ -149,6 +145,12 @@ class Game:
         t, x, _, p, _ = self.model.symbols()
         return Formula([t, x, p], [-ca.fmin(*self.margins(t, x, p))])
 
+    @cached_property
+    def floor(self) -> Formula:
+        """(t, x, p) → the least that W can be, which is −g."""
+        t, x, _, p, _ = self.model.symbols()
+        return Formula([t, x, p], [-self.margins(t, x, p)[1]])
+
     def survey(self, grid: Grid) -> Survey:
         """Raises ModelError where the dynamics or a set is not a number."""
         each = max(5, round(_SAMPLED_NODES ** (1 / grid.ndim)))
@@ -199,64 +201,3 @@ class Game:
             ]
             lattices.append([np.array(point, float) for point in itertools.product(*levels)])
         return list(itertools.product(*lattices))
-
-
-class March:
-    """W on `grid`, starting with no time to go. `values` is the current array."""
-
-    def __init__(self, game: Game, grid: Grid, dtype: Any, survey: Survey | None = None) -> None:
-        self.game, self.grid, self.survey = game, grid, survey or game.survey(grid)
-        self.start = game.terminal(grid)
-        self.highest = max(self.start.max(), 0) + np.ptp(self.start) / 2
-        constants = [*game.model.p, 3 * self.highest]
-        ghosts = _ghosts(half_width(game.order), not game.statement.reach)
-        self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts, long=True)
-        self.values, self.elapsed = self._stepper.values, 0.0
-        self.values[...] = self.start
-        cells = game.cfl * self._stepper.courant
-        self.longest = cells / self.survey.pace if self.survey.pace else math.inf
-        if game.timed:  # Sets may move even where the states do not.
-            self.longest = min(self.longest, game.statement.horizon / max(grid.shape))
-
-    @property
-    def work(self) -> float:
-        """Node-steps so far."""
-        return self.grid.size * self.elapsed / self.longest
-
-    def until(self, elapsed: float) -> np.ndarray:
-        """Go on until the time to go is `elapsed`."""
-        horizon = self.game.statement.horizon if self.game.finite else 0
-        self._stepper.advance(horizon - self.elapsed, horizon - elapsed, self.longest)
-        self.elapsed = elapsed
-        return self.values
-
-    def settle(self) -> np.ndarray:
-        """Go on until half a crossing of the grid changes next to nothing, or raise SolveError."""
-        window, cell = self.survey.crossing / 2, float(variation(self.start, self.grid).mean())
-        for _ in progress("reachability", range(2 * _CROSSINGS)):
-            before = np.minimum(self.values, self.highest)
-            change = np.abs(np.minimum(self.until(self.elapsed + window), self.highest) - before)
-            if change.mean() <= 0.003 * cell and change.max() <= 0.3 * cell:
-                return self.values
-        raise SolveError(
-            f"The values were still changing by up to {change.max():.3g} after a horizon of "
-            f"{self.elapsed:.3g}. Give a finite `horizon`, or use more nodes.",
-            -self.values,
-        )
-
-
-def variation(values: np.ndarray, grid: Grid) -> np.ndarray:
-    """How much `values` change over one cell, at each node."""
-    return np.sqrt(sum(np.gradient(values, axis=i) ** 2 for i in range(grid.ndim)))
-
-
-@cache
-def _ghosts(width: int, capped: bool) -> Formula:
-    """Values run on past the edge only away from zero, so the outside cannot change the winner.
-
-    A win runs on only if it is `capped`, as safety's margin does it: it could else grow for ever.
-    """
-    edge, inner = ca.vertsplit(pair := ca.SX.sym("pair", 2))
-    worse, better = ca.fmax(edge - inner, 0), ca.fmin(edge - inner, 0) * capped
-    slope = ca.if_else(edge + worse / 2 > 0, worse, better)
-    return Formula([pair], [edge + slope * ca.DM(range(1, width + 1))])

@@ -9,7 +9,7 @@ import numpy as np
 from octl.core.policy import Policy, Value
 from octl.core.timescale import rounded
 from octl.hjb.interpolant import Lines, chart_of
-from octl.hjb.reach.game import March
+from octl.hjb.reach.march import March
 from octl.native import Formula, Table, keeping_tables
 
 

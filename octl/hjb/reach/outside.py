@@ -13,7 +13,8 @@ import numpy as np
 
 from octl.core.errors import ModelError, OutsideGridError
 from octl.core.grid import Grid
-from octl.hjb.reach.game import Game, March, Survey, variation
+from octl.hjb.reach.game import Game, Survey
+from octl.hjb.reach.march import March, variation
 from octl.hjb.resample import halved, resample
 
 _DOUBLINGS = 16
@@ -36,7 +37,8 @@ def influence(main: March, dtype: Any) -> np.ndarray:
             if _flips(main, shift).any():
                 shift = _shift(main, box, survey, dtype, _NODES * _CLOSER, np.inf)
             if (flips := _flips(main, shift)).any():
-                raise OutsideGridError(_advice(main, flips, shift, survey, wide))
+                face = _culprit(main, box, survey, dtype, flips)
+                raise OutsideGridError(_advice(main, flips, shift, face, wide))
             np.maximum(total, np.abs(shift), out=total)
     return total
 
@@ -102,20 +104,32 @@ def _flips(main: March, shift: np.ndarray) -> np.ndarray:
     return changed & (np.abs(shift) > doubt) & (np.abs(main.values + shift) > doubt / 2)
 
 
-def _advice(main: March, flips: np.ndarray, shift: np.ndarray, survey: Survey, wide: Grid) -> str:
-    grid = main.grid
+def _culprit(
+    main: March, box: Grid, survey: Survey, dtype: Any, flips: np.ndarray
+) -> tuple[int, int]:
+    """The side and axis of the face that matters most when it alone is moved out."""
+
+    def effect(face: tuple[int, int]) -> float:
+        exits = np.zeros_like(survey.exits)
+        exits[face] = True
+        shift = _shift(main, box, survey._replace(exits=exits), dtype, _NODES, _BUDGET)
+        return float(np.abs(shift[flips]).sum())
+
+    return max(map(tuple, np.argwhere(survey.exits)), key=effect)
+
+
+def _advice(
+    main: March, flips: np.ndarray, shift: np.ndarray, face: tuple[int, int], wide: Grid
+) -> str:
+    grid, (side, axis) = main.grid, face
     worst = np.unravel_index(np.argmax(np.abs(shift) * flips), grid.shape)
-    x = np.array([axis[k] for axis, k in zip(grid.axes, worst, strict=True)])
-    faces = survey.exits & main.survey.exits
-    faces = faces if faces.any() else survey.exits
-    # The face to blame is the one along which the shift is greatest.
-    along = [[np.abs(shift).take(-k, i).mean() for i in range(grid.ndim)] for k in (0, 1)]
-    side, axis = np.unravel_index(np.argmax(np.where(faces, along, -1)), faces.shape)
+    x = np.array([nodes[k] for nodes, k in zip(grid.axes, worst, strict=True)])
     name, limit = grid.states.labels[axis], (grid.lo, grid.hi)[side][axis]
     verdicts = ("loses", "wins") if main.values[worst] > 0 else ("wins", "loses")
     return (
-        f"Paths leave the grid at `{name}` = {limit:g}, and what lies beyond decides who wins: from "
-        f"{grid.states.describe(x)} the control {verdicts[0]} on this grid, but {verdicts[1]} on a "
-        f"wider one.\nWiden the grid for `{name}`, to about {(wide.lo, wide.hi)[side][axis]:.3g}, "
-        "or make leaving it a loss with `stay`."
+        f"Paths leave the grid at `{name}` = {limit:g}, and what lies beyond decides who wins: "
+        f"from {grid.states.describe(x)} the control {verdicts[0]} on this grid, but "
+        f"{verdicts[1]} on a wider one.\nWiden the grid for `{name}`, to about "
+        f"{(wide.lo, wide.hi)[side][axis]:.3g}, or make leaving it a loss, with `stay` or with "
+        "bounds on the state."
     )

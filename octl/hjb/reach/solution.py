@@ -13,8 +13,9 @@ from octl.core.progress import progress
 from octl.core.reachability import Reachability
 from octl.hjb.accuracy import Accuracy, richardson
 from octl.hjb.interpolant import extend, extended_shape
-from octl.hjb.reach.game import Game, March, variation
+from octl.hjb.reach.game import Game
 from octl.hjb.reach.laws import laws
+from octl.hjb.reach.march import March, variation
 from octl.hjb.reach.outside import influence
 from octl.hjb.resample import halved, resample
 from octl.hjb.slices import Slices, slices_bytes
