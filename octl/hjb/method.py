@@ -79,12 +79,8 @@ class HJB(Method):
 
     def check(self, statement: Any) -> None:
         super().check(statement)
-        if Feature.REACHABILITY in statement.features:
-            return
-        if (
-            Feature.TIME_VARYING in statement.features
-            and Feature.FINITE_HORIZON not in statement.features
-        ):
+        endless = not statement.features & {Feature.FINITE_HORIZON, Feature.REACHABILITY}
+        if endless and Feature.TIME_VARYING in statement.features:
             raise UnsupportedError(
                 "HJB cannot handle dependence on time without a fixed, finite horizon. Give one, "
                 "or make time a state."
@@ -98,10 +94,6 @@ class HJB(Method):
             )
 
     def run(self, statement: Any) -> Solution:
-        if Feature.REACHABILITY in statement.features:
-            from octl.hjb.reach import solve_reachability
-
-            return solve_reachability(statement, self)
         solution = self._once(statement)
         return solution if self.tol is None else self._refine(solution, self.tol)
 
@@ -121,7 +113,11 @@ class HJB(Method):
     def _dtype(self) -> type:
         return np.float32 if self.precision == "single" else np.float64
 
-    def _once(self, problem: Problem) -> HJBSolution:
+    def _once(self, problem: Any) -> HJBSolution:
+        if Feature.REACHABILITY in problem.features:
+            from octl.hjb.reach import solve_reachability
+
+            return solve_reachability(problem, self)
         size, finite = self.grid.size, Feature.FINITE_HORIZON in problem.features
         working = stepper_bytes(self.grid.shape, self.order, self._dtype) + 40 * size
         slices = slices_bytes(size, self.memory) if finite else 0
