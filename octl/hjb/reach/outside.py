@@ -34,7 +34,7 @@ def influence(main: March, dtype: Any) -> np.ndarray:
         budget = max(_BUDGET, 2 * main.work) / 2**look
         with suppress(ModelError):  # The model may be undefined out there.
             shift = _shift(main, box, survey, dtype, _NODES, budget)
-            if _flips(main, shift).any():
+            if grid.size > _NODES and _flips(main, shift).any():
                 shift = _shift(main, box, survey, dtype, _NODES * _CLOSER, np.inf)
             if (flips := _flips(main, shift)).any():
                 face = _culprit(main, box, survey, dtype, flips)
@@ -92,7 +92,13 @@ def _shift(
     inner.longest = outer.longest
     elapsed = min(elapsed, budget / outer.grid.size * outer.longest)
     free = resample(outer.until(elapsed), outer.grid, narrow, smooth=False)
-    return resample(free - inner.until(elapsed), narrow, main.grid, smooth=False)
+    held = inner.until(elapsed)
+    free, held, cell = (
+        resample(a, narrow, main.grid, smooth=False) for a in (free, held, variation(held, narrow))
+    )
+    # A later box has already moved the values, so where its winner changes, go by the new value.
+    overturned = ((free > 0) != (held > 0)) & (np.abs(free - held) > cell)
+    return free - np.where(overturned, main.values, held)
 
 
 def _flips(main: March, shift: np.ndarray) -> np.ndarray:

@@ -156,9 +156,17 @@ def test_danger_beyond_the_box_is_named():
     with pytest.raises(octl.OutsideGridError, match="Widen the grid for `x`"):
         octl.solve(game, HJB(narrow))
 
-    far = Reachability(game.model, avoid=lambda x: abs(x.x - 6) <= 0.5, horizon=np.inf)
-    with pytest.raises(octl.OutsideGridError, match="Widen the grid for `x`"):
-        octl.solve(far, HJB(Grid(game.model, x=(-2, 2, 41), v=(-4, 4, 41))))
+
+@pytest.mark.parametrize(("place", "speed", "matters"), [(6, 4, 1), (20, 7, 1), (20, 4, 0)])
+def test_a_distant_obstacle_counts_if_it_is_within_braking_distance(place, speed, matters):
+    model = braking().model
+    game = Reachability(model, avoid=lambda x: abs(x.x - place) <= place / 12, horizon=np.inf)
+    method = HJB(Grid(model, x=(-2, 2, 41), v=(-speed, speed, 41)))
+    if matters:
+        with pytest.raises(octl.OutsideGridError, match="Widen the grid for `x`"):
+            octl.solve(game, method)
+    else:
+        assert (octl.solve(game, method).values > 0).all()
 
 
 def test_air3d_agrees_with_hj_reachability():
