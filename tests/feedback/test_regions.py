@@ -62,8 +62,9 @@ def test_an_mpc_that_turns_infeasible_is_outside():
 def test_another_plant_gets_a_level_set_of_its_own_or_none():
     problem = upright(5, discount_rate=3)
     solution, starts = solve(problem, LQR()), np.random.default_rng(0).uniform(-0.5, 0.5, (300, 2))
-    region = octl.region_of_attraction(problem, solution, starts, plant={"g": 12})
+    region = octl.region_of_attraction(problem, solution, starts, plant={"g": 9})
     within = region.level_set.contains(starts)
     assert within.any()
     assert region.inside[within].all()
-    assert level_set(solution, plant={"g": 40}).level == 0
+    # The discount leaves the gain on the angle at 10.55, too weak for this gravity.
+    assert level_set(solution, plant={"g": 12}).level == 0
