@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import octl
+from octl.core.method import KINDS
+from octl.study.methods import every_method
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted(p for p in (ROOT / "examples").rglob("*.py") if not p.name.startswith("_"))
@@ -45,3 +49,18 @@ def test_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_table_of_methods_is_the_codes():
+    table = re.search(r"^\| Supports .*?\n\n", (ROOT / "docs/methods.md").read_text(), re.S | re.M)
+    header, _, *rows = (line.split("|")[1:-1] for line in table[0].strip().splitlines())
+    features = [octl.Feature(row[0].strip()) for row in rows]
+    assert set(octl.Feature) - set(features) <= KINDS
+    for k, name in enumerate(header[1:], 1):
+        ticked = {f for f, row in zip(features, rows, strict=True) if row[k].strip()}
+        assert ticked == every_method()[name.strip(" `")].supports & set(features), name
+
+
+def test_the_course_lists_its_labs():
+    listed = re.findall(r"`(\d\d_\w+\.py)`", (ROOT / "docs/course.md").read_text())
+    assert listed == [script.name for script in EXAMPLES if script.parent.name == "labs"]
