@@ -8,7 +8,7 @@ import numpy as np
 
 from octl.core.policy import Policy, Value
 from octl.core.timescale import rounded
-from octl.hjb.equation import Constants, terms_of
+from octl.hjb.equation import Constants, Equation, terms_of
 from octl.hjb.interpolant import Lines, chart_of, extend
 from octl.hjb.solver import Answer
 from octl.native import Formula, Table, keeping_tables
@@ -54,16 +54,32 @@ def policy_of(answer: Answer) -> Policy:
             free = ca.logic_and(free, side * near[i] <= side * edge)
         free = ca.logic_or(free, reader.arrived(near))
         gradient[i] = ca.if_else(free, gradient[i], side * wall / here.spacing[i])
-    best = terms_of(rules, t, x, reader.constants).optimum(left, right, here.second)
+    pairs = list(itertools.combinations_with_replacement(range(grid.ndim), 2))
+    bends = {pair: here.second(*pair) for pair in pairs if rules.model.noise}
+    control = _minimiser(level.equation, list(bends))(
+        t, x, ca.vertcat(*reader.constants), left, right, ca.vertcat(ca.SX(0, 1), *bends.values())
+    )
     motion = level.motion()
     fastest = (np.maximum(motion.highest, -motion.lowest) / grid.spacing).max()
     return Policy(
         rules.model,
-        Formula([t, x], [best.control]),
+        Formula([t, x], [control]),
         period=rounded(_WARNING / fastest) if fastest else None,
         domain=grid,
         tolerance=grid.spacing / (4 if answer.patches and not rules.feasible else 1),
     )
+
+
+def _minimiser(equation: Equation, pairs: list[tuple[int, ...]]) -> Formula:
+    """(t, x, constants, left and right gradients, ∂²V for each of `pairs`) → the best control.
+
+    In plain symbols, since look-ups in tables would hide the Hamiltonian's form.
+    """
+    t, x, *_ = equation.rules.model.symbols()
+    left, right = ca.SX.sym("left", x.numel()), ca.SX.sym("right", x.numel())
+    bends, terms = ca.SX.sym("bend", len(pairs)), terms_of(equation.rules, t, x, equation.constants)
+    best = terms.optimum(left, right, lambda i, j: bends[pairs.index((i, j))])
+    return Formula([t, x, ca.vertcat(*equation.constants), left, right, bends], [best.control])
 
 
 class _Reader:

@@ -127,7 +127,7 @@ def test_plots_slice_and_draw_paths():
     ax = solution.plot(at={"v": 0.4}, paths=run)
 
     assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_title()) == ("x", "w", "v = 0.4")
-    assert np.ravel(ax.collections[0].get_array()) == pytest.approx(solution.values[:, 7].T.ravel())
+    assert ax.collections[0].get_array().data == pytest.approx(solution.values[:, 7].T)
     assert np.array_equal(ax.lines[0].get_xydata(), run.x[:, [0, 2]])
     assert solution.plot_policy(at={"v": 0, "w": 0}).get_ylabel() == "a"
     assert solution.plot_error().collections
