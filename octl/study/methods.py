@@ -14,6 +14,7 @@ from octl.core.problem import Problem
 
 # Nodes on each axis, by the number of states, that solve in seconds.
 _NODES = {1: 401, 2: 121, 3: 45, 4: 21}
+_BASES = "Planner", "Learner"
 Choice = tuple[dict[str, Method], dict[str, str]]
 
 
@@ -29,7 +30,7 @@ def every_method() -> dict[str, type[Method]]:
     ):
         for name in room.__all__:
             kind = getattr(room, name)
-            if isinstance(kind, type) and issubclass(kind, Method) and kind.supports:
+            if isinstance(kind, type) and issubclass(kind, Method) and name not in _BASES:
                 found[prefix + name] = kind
     return found | {"Bridge": Bridge}
 
