@@ -1,17 +1,22 @@
-"""MPC against do-mpc, and iLQR against Crocoddyl.
+"""MPC against do-mpc, iLQR against Crocoddyl, and the simulator against SciPy's `solve_ivp`.
 
-Both sides of each race solve the same discrete-time problem from the same guess, and an answer's
-error is its cost against a reference.
+Both sides of each race solve the same problem from the same guess, and an answer's error is its
+cost against a reference.
 """
+
+import math
 
 import numpy as np
 from harness import Entry, Race
 
-DO_MPC, CROCODDYL = ("do-mpc==5.1.2",), ("crocoddyl==3.2.1",)
+DO_MPC, CROCODDYL = ("do-mpc==5.1.2",), ("crocoddyl==3.2.1", "casadi==3.8.2")
 DT, WEIGHTS, EFFORT = 0.05, np.array([1, 0.1, 5, 0.1]), 0.05
 # A closed loop of cart-pole MPC: its steps, the window, and limits on the force and the cart.
 STEPS, WINDOW, FORCE, RAIL = 80, 40, 15, 1.0
 HANGING, TILTED = np.array([0, 0, 3.0, 0]), np.array([-0.3, 0, 0.4, 0])
+# Closed loops under a saturating LQR: its gain, the starts, and how many of them SciPy runs.
+GAIN, SECONDS, FEW = (-4.472, -5.728, -43.92, -9.314), 10, 100
+STARTS = np.random.default_rng(0).uniform(-0.3, 0.3, (1000, 4))
 
 
 def cart_pole(x, u, lib=np):
@@ -202,6 +207,45 @@ def crocoddyl_unicycle(steps):
     return crocoddyl_solve(crocoddyl, problem), off(UNICYCLE_COSTS[steps])
 
 
+def push(x):
+    return -(GAIN[0] * x[0] + GAIN[1] * x[1] + GAIN[2] * x[2] + GAIN[3] * x[3])
+
+
+def octl_loops():
+    import octl
+
+    model = octl.Model(
+        lambda x, u: cart_pole(x, u),
+        states=["x", "v", "theta", "omega"],
+        controls={"force": (-FORCE, FORCE)},
+    )
+    problem = octl.Problem(model, running_cost=stage_cost, horizon=SECONDS)
+    policy = octl.Policy(model, push)
+    return lambda: octl.simulate(problem, policy, initial=STARTS, dt=0).cost, worst_loop
+
+
+def scipy_loops(method, rtol):
+    """The rates are in plain floats, which is several times quicker than NumPy."""
+    from scipy.integrate import solve_ivp
+
+    a, b, c, d = WEIGHTS.tolist()
+
+    def rates(t, z):
+        x = z.tolist()
+        u = min(max(push(x), -FORCE), FORCE)
+        cost = a * x[0] ** 2 + b * x[1] ** 2 + c * x[2] ** 2 + d * x[3] ** 2 + EFFORT * u * u
+        return [*cart_pole(x, (u,), math), cost]
+
+    def loop(start):
+        return solve_ivp(rates, (0, SECONDS), [*start, 0], method, rtol=rtol, atol=rtol).y[-1, -1]
+
+    return lambda: np.array([loop(start) for start in STARTS[:FEW]]), worst_loop
+
+
+def worst_loop(costs):
+    return np.abs(costs[:FEW] / scipy_loops("LSODA", 1e-13)[0]() - 1).max()
+
+
 # As the peers find them.
 LOOP_COSTS = {3.0: 872.610099, 0.4: 32.2855543}
 PLAN_COST = 527.46141577
@@ -227,4 +271,11 @@ RACES = [
         ])
         for steps in UNICYCLE_COSTS
     ),
+    Race("1,000 closed loops of the cart-pole", accuracy=1e-8, target=50, entries=[
+        Entry("octl", octl_loops),
+        *(
+            Entry(f"solve_ivp, {method}", scipy_loops, (method, rtol), units=FEW / len(STARTS))
+            for method, rtol in (("DOP853", 1e-8), ("LSODA", 1e-10))
+        ),
+    ]),
 ]  # fmt: skip
