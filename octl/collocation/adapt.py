@@ -67,7 +67,7 @@ def converge(
     tol, attempts = method.tol, Attempts(method, statement)
     tail, inherited = Tail(setups[-1].problem, tol), isinstance(setups[0].guess, Path)
     record, record_nodes, record_round = math.inf, 0, 0  # When the error last halved.
-    worst = 1.0
+    worst, moving = 1.0, True
     for count in _rounds():
         found = attempts.first(setups, informed) if count == 1 else attempts.next(setups, worst)
         setups = [
@@ -81,6 +81,9 @@ def converge(
             continue
 
         verdict, nodes = Verdict(found, setups, tail.cost), count_nodes(setups)
+        if count == 1 and all(map(_instant, found.setups, found.paths)):
+            error = found.outcome.gap
+            return Optimum(tuple(verdict.legs()), error, tol, count, attempts.iterations)
         if method.verbose:
             print(
                 f"Round {count}: {nodes} nodes, {found.outcome.result.iterations} iterations, "
@@ -91,10 +94,13 @@ def converge(
             return Optimum(tuple(verdict.legs()), verdict.error, tol, count, attempts.iterations)
         if (worst := verdict.worst) < record / 2:
             record, record_nodes, record_round = worst, nodes, count
+        elif count > (2 if any(e.riding.any() for e in verdict.estimates.values()) else 7):
+            # The optimiser is moving breaks to where constraints can be broken between nodes.
+            moving = False
         if count > record_round + (3 if nodes > max(4 * record_nodes, 1000) else 12):
             break
         if method.refines and verdict.estimates:
-            setups = _refined(verdict, tol, thin=inherited and count == 1)
+            setups = _refined(verdict, tol, moving, thin=inherited and count == 1)
             if count_nodes(setups) > method.max_nodes:
                 break
     verdict.found.fail(
@@ -102,10 +108,16 @@ def converge(
     )
 
 
-def _refined(verdict: Verdict, tol: float, thin: bool) -> list[Setup]:
+def _instant(setup: Setup, path: Path) -> bool:
+    """Whether the phase is over as soon as it starts, so that relative errors mean nothing."""
+    still = np.ptp(path.x, axis=0) <= 1e-8 * setup.scales.sizes[: setup.stage.n]
+    return path.duration < 1e-8 * setup.guess.duration and still.all()
+
+
+def _refined(verdict: Verdict, tol: float, moving: bool, thin: bool) -> list[Setup]:
     setups = list(verdict.setups)
     for k, estimate in verdict.estimates.items():
-        mesh, guess = refined(estimate, tol, verdict.size, verdict.summed)
+        mesh, guess = refined(estimate, tol, verdict.size, verdict.summed, moving)
         # Or a chain of solves, each from the last, would gather breaks for ever.
         if thin and len(mesh.nodes) > 200:
             mesh = thinned(setups[k].mesh)

@@ -68,12 +68,15 @@ def travel_time(problem: Problem, stage: Stage, sketch: Sketch) -> float:
     n, controls, horizon = stage.n, problem.model.controls, problem.horizon
     inputs = sketch.replace(duration=1.0).inputs(np.array([0.4]), stage.free)
     drift = np.abs(evaluate(stage.path.values, inputs, sketch.p)[0][0, 1 : 1 + n])
-    slopes = np.abs(np.nan_to_num(stage.path.jacobian(inputs[0], sketch.p).full()[1 : 1 + n]))
-    push = drift + slopes[:, n : n + stage.m] @ np.nan_to_num(
-        (controls.hi - controls.lo) / 2, posinf=0
-    )
+    throw = np.nan_to_num((controls.hi - controls.lo) / 2, posinf=0)
+    # Some states move others only while a control acts.
+    acting = inputs[0].copy()
+    acting[n : n + stage.m] += throw / 2
+    jacobians = [stage.path.jacobian(at, sketch.p).full()[1 : 1 + n] for at in (inputs[0], acting)]
+    slopes = np.abs(np.nan_to_num(jacobians, posinf=0, neginf=0)).max(axis=0)
+    push = drift + slopes[:, n : n + stage.m] @ throw
     coupling = slopes[:, :n] * (1 - np.eye(n))
-    times = np.logspace(-9, 9, 145)[:, None]
+    times = np.logspace(-18, 18, 289)[:, None]
     reach = times * push
     for _ in range(min(n - 1, 4)):
         reach = times * (push + reach @ coupling.T / 2)

@@ -45,7 +45,8 @@ class Attempts:
 
     def __init__(self, method: "Collocation", statement: Phases) -> None:
         self.method, self.statement, self.iterations = method, statement, 0
-        self._rng = np.random.default_rng(0)
+        self._rng, self._error = np.random.default_rng(0), np.inf
+        self._sharp: dict = {}
 
     def first(self, setups: list[Setup], informed: bool) -> Iterate:
         """From the guess, which is `informed` if the system can follow it. Raises SolveError."""
@@ -61,6 +62,10 @@ class Attempts:
 
     def next(self, setups: list[Setup], error: float) -> Iterate:
         """From the solution on an earlier mesh, of relative `error`. Raises SolveError."""
+        # In a narrow interval the barrier outweighs the cost, and refining only adds to that.
+        if self._error / 5 < error < 1e3 * self.method.tol:
+            self._sharp = {"compl_inf_tol": 1e-13}
+        self._error = error
         return self._any(self._warm(setups, error))
 
     def _cold(self, setups: list[Setup], informed: bool) -> Iterator[Attempt]:
@@ -78,7 +83,7 @@ class Attempts:
         # The further there is to go, the wider the berth that the limits need at first.
         moving = any(setup.mesh.movable.any() for setup in setups)
         barrier = 1e-3 if error > 1e-2 else 1e-4 if moving else 1e-6
-        yield setups, {"max_iter": 200} | warm_options(barrier)
+        yield setups, {"max_iter": 200} | warm_options(barrier) | self._sharp
         yield self._varied(setups, 1e-3), _CLOSE
         yield self._varied(setups, 0.03), _QUICK
         yield self._varied(setups, 0.1, parts=2), _STEADY

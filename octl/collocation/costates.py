@@ -37,7 +37,6 @@ def costate_curve(mesh: Mesh, nu: np.ndarray, pulls: np.ndarray, held: np.ndarra
     # mirror images of the points, so a curve through those and the next start gains a degree.
     following, pieces = np.vstack([left[1:], last]), []
     held = held[mesh.firsts[1:]]
-    held[-1] = False
     for table, k, nodes in mesh.groups():
         mirrored, degree = 1 - table.nodes[::-1], len(table.nodes) - 1
         values = basis(mirrored, degree) @ fit(table.nodes[1:]) @ nu[nodes[:, :-1]]

@@ -48,7 +48,8 @@ def explain_failure(transcription: Transcription, outcome: Outcome, paths: Seque
     breaches.sort(reverse=True)
     worst = [b.text for b in breaches[:4] if b.weight > max(1e-6, 1e-3 * breaches[0].weight)]
     lines = [f"Collocation found no solution: the optimiser {result.reason}."]
-    if worst and result.status != "Diverging_Iterates":
+    typical = sum(phase.setup.scales.typical for phase in transcription.phases)
+    if worst and result.status != "Diverging_Iterates" and result.cost > -1e3 * typical:
         lines += ["At its nearest,", *(f"  {text}" for text in worst)]
         lines += ["These limits stand in the way:"] * bool(limits) + [f"  {t}" for t in limits[:8]]
         lines.append("Relax a limit or allow more time; if it can be done, pass a closer `guess`.")

@@ -68,6 +68,11 @@ class Estimate:
         self.cost = np.abs(along @ quadrature + missed @ np.append(1, path.on_integrals))
         self._judge_constraints()
         self._judge_controls()
+        if problem.horizon == np.inf:
+            # Far out nothing pins the path down, and its errors matter as little as its cost.
+            worth = np.exp(-problem.discount_rate * t[:, 0])
+            self.state, self.drift = self.state * worth, self.drift * worth
+            self.violation = self.violation * worth
 
     @cached_property
     def tail(self) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +122,7 @@ class Estimate:
         units = np.append(sizes, self.scales.path[self.rates.shape[2] :][chosen])
         touching = slack.min(axis=1) < 1e-5 * units
         self.riding = touching.any(axis=1)
+        self.along = (touching & (slack.max(axis=1) < 1e-2 * units)).any(axis=1)
         self._standoff = (loads * self.mean(np.where(touching[:, None], slack, 0).clip(0))).sum(
             axis=1
         )
@@ -132,6 +138,29 @@ class Estimate:
         # enters linearly is judged by how closely it keeps to the constraint.
         flat = self.riding[:, None] & (self.mean(curvature) == 0)
         self.gap = np.where(flat, np.minimum(self.gap, self._standoff[:, None]), self.gap)
+        if self.riding.any():
+            self._judge_junctions(curvature, self.mean(np.minimum(down, up)) > 1e-3 * sizes)
+
+    def _judge_junctions(self, curvature: np.ndarray, loose: np.ndarray) -> None:
+        """Add the gaps that a false jump in λ hides where a constraint on the states is met.
+
+        There a control that enters linearly jumps only when ∂H/∂u = 0, and any other not at all.
+        """
+        jump, spans = np.abs(self.u[1:, 0] - self.u[:-1, -1]), self.spans[:, None]
+        bend = np.minimum(curvature[:-1, -1], curvature[1:, 0])
+        reach = spans / self.path.mesh.degrees[:, None] ** 2
+        gaps = bend * jump**2 * (reach[1:] + reach[:-1]) / 4
+        gaps *= (self.riding[1:] & self.riding[:-1])[:, None]
+        on_arc = self.along[:, None] & loose
+        change = np.ptp(self.slope, axis=1)
+        for side, other, end in ((np.s_[:-1], np.s_[1:], -1), (np.s_[1:], np.s_[:-1], 0)):
+            slope = np.abs(self.slope[side, end])
+            late = spans[side] * np.minimum(_or(slope / change[side], 1), 1)
+            gaps += (
+                jump * slope * late / 2 * (on_arc[other] & ~self.along[side, None] & (bend == 0))
+            )
+        self.gap[1:] += gaps / 2
+        self.gap[:-1] += gaps / 2
 
     def _sample(self, curve: Piecewise) -> np.ndarray:
         return basis(self.s, curve.coefficients.shape[1]) @ curve.coefficients

@@ -22,21 +22,26 @@ class _Piece(NamedTuple):
     movable: bool
 
 
-def refined(estimate: Estimate, tol: float, size: float, spent: float) -> tuple[Mesh, Path]:
+def refined(
+    estimate: Estimate, tol: float, size: float, spent: float, moving: bool
+) -> tuple[Mesh, Path]:
     """A better mesh, and the path to start from on it.
 
     `size` is what the cost's tolerance is relative to. `spent` is the sum of all intervals'
-    relative errors in cost; if it is within `tol`, only local errors are worked on.
+    relative errors in cost; if it is within `tol`, only local errors are worked on. If
+    `moving`, the times of switches become unknowns.
     """
     e, mesh = estimate, estimate.path.mesh
     share = tol / (2 * len(mesh.degrees)) if spent > tol else tol
-    arcs = Arcs(e, e.gap / size > share / max(e.stage.m, 1))
+    arcs = Arcs(e, e.gap / size > share / max(e.stage.m, 1), moving)
     gap = (e.gap * (mesh.orders == 0)).sum(axis=1)
     summed = np.maximum((e.cost + gap) / size, e.drift) / share
     pieces = []
     for k, degree in enumerate(mesh.degrees.tolist()):
         cuts, degrees = _plan(e, k, degree, tol, summed[k])
-        if arcs.split[k].any() and not cuts:
+        if arcs.whole[k]:
+            cuts, degrees = [], [max(degrees)]
+        elif arcs.split[k].any() and not cuts:
             cuts = _crossings(e, k, arcs.split[k]) or [0.5]
             degrees *= len(cuts) + 1
         starts = mesh.breaks[k] + mesh.widths[k] * np.array([0, *cuts])
@@ -44,7 +49,7 @@ def refined(estimate: Estimate, tol: float, size: float, spent: float) -> tuple[
         pieces += map(_Piece, starts.tolist(), degrees, [k] * len(degrees), movable)
     for time, *_ in arcs.switches:
         near = max((piece for piece in pieces if piece.start <= time), key=lambda p: p.start)
-        pieces.append(near._replace(start=time, movable=True))
+        pieces.append(near._replace(start=time, movable=moving))
     pieces = _without_slivers(sorted(pieces))
 
     starts, degrees, parents, movable = map(np.array, zip(*pieces, strict=True))

@@ -17,18 +17,19 @@ HIGHEST_ORDER = 5
 class Arcs:
     """What the next mesh should do about the controls of limited order.
 
-    `switches` lists (fraction, control, value before, value after, first interval, end) for new
-    movable breaks.
-    `movable` and `orders` are for the present breaks and intervals, and `split` marks the
-    intervals that are too coarse to tell. `urgent`, (intervals, controls), is where gaps matter.
+    `switches` lists (fraction, control, value before, value after, first interval, end) for new breaks.
+    `movable` and `orders` are for the present breaks and intervals; `split` marks the intervals
+    that are too coarse to tell, and `whole` those that need no other cut. `urgent`, (intervals,
+    controls), is where gaps matter. Unless `moving`, no break is set free.
     """
 
-    def __init__(self, estimate: Estimate, urgent: np.ndarray) -> None:
+    def __init__(self, estimate: Estimate, urgent: np.ndarray, moving: bool) -> None:
         self.estimate, self.mesh, self.urgent = estimate, estimate.path.mesh, urgent
         self.switches: list[tuple[float, int, float, float, int, int]] = []
+        self.moving = moving
         self.movable = np.zeros(len(self.mesh.breaks), bool)
         self.orders = self.mesh.orders.copy()
-        self.split = np.zeros(urgent.shape, bool)
+        self.split, self.whole = np.zeros(urgent.shape, bool), np.zeros(len(urgent), bool)
         for i in np.flatnonzero(self.orders.any(axis=0)):
             self._read(i)
 
@@ -56,19 +57,49 @@ class Arcs:
                 if urgent[run].any():
                     self._switch(i, run, u - down, u + up, before or -after, u)
                     settled[max(first - 1, 0) : end + 1] = True
-            elif wild[run].any() or (np.abs(np.diff(u[run[1:-1]])) > size[first] / 3).any():
+            elif (
+                wild[run[1:-1] if len(run) > 2 else run].any()
+                or (np.abs(np.diff(u[run[1:-1]])) > size[first] / 3).any()
+            ):
                 self.orders[run[urgent[run]], i] = 1
             elif len(run) > 2 or not constant or pinned:
-                moved = self._free(first, i) | self._free(end, i)
                 raised = run[urgent[run] & (self.orders[run, i] < HIGHEST_ORDER)]
+                # A constraint on the states leaves the control no freedom to ring.
+                along = raised[e.along[raised]]
                 self.orders[raised, i] += 1
+                self.orders[along, i] = np.minimum(self.orders[along, i] + 2, HIGHEST_ORDER)
+                self.whole[along] = True
                 settled[raised] = True
-                settled[[max(first - 1, 0), min(end, len(u) - 1)]] |= moved
+                for k, inward, beyond in ((first, 1, before), (end - 1, -1, after)):
+                    if len(run) > 2 and urgent[k] and self._junction(i, k, inward, beyond):
+                        settled[k] = settled[np.clip(k - inward, 0, len(u) - 1)] = True
+                    elif self._free(k + (inward < 0), i):
+                        settled[k - inward] = True
         self.split[:, i] = urgent & ~settled
+
+    def _junction(self, i: int, k: int, inward: int, level: int) -> bool:
+        """Cut interval k, at an end of an arc between the limits, if it holds the jump to one.
+
+        A break that is merely set free often stays put, as the jump can hide at any other.
+        """
+        e, mesh = self.estimate, self.mesh
+        u, down, up = (e.mean(values[k, :, i]) for values in (e.u, *e.room))
+        places = k + inward * np.arange(3)
+        (_, near, far), widths = e.mean(e.u[places, :, i].T), mesh.widths[places]
+        trend = (near - far) * widths[:2].sum() / widths[1:].sum()
+        inner = near + trend
+        limit = u + up if (level or u - inner) > 0 else u - down
+        share = (u - inner) / (limit - inner)
+        if not (1e-3 < share < 1 and abs(u - inner) > abs(trend)):
+            return False
+        time = mesh.breaks[k] + mesh.widths[k] * (share if inward > 0 else 1 - share)
+        self.switches.append((time, i, *(limit, inner)[::inward], k, k + 1))
+        self.orders[k, i], self.whole[k] = 1, True
+        return True
 
     def _free(self, k: int, i: int) -> bool:
         """Make break k movable, if it was or if that may help. Returns whether that is new."""
-        if not 0 < k < len(self.urgent):
+        if not (self.moving and 0 < k < len(self.urgent)):
             return False
         new = not self.mesh.movable[k] and self.urgent[k - 1 : k + 1, i].any()
         self.movable[k] |= new or self.mesh.movable[k]

@@ -55,8 +55,10 @@ def _first_entry(statement: Phases, guess: Any, solve: Solver) -> Optimum:
     early = [problem.target and _enters(problem, leg, best.tol) for problem, leg in pairs]
     if not any(early):
         return best
+    # The path may dip in by a hair, or the two conditions at its end would leave no room between.
     problems = [
-        _kept_out(*pair, 0) if on else pair[0] for pair, on in zip(pairs, early, strict=True)
+        _kept_out(*pair, -best.tol / 1e3) if on else pair[0]
+        for pair, on in zip(pairs, early, strict=True)
     ]
     return solve(statement.replace(problems=problems), guess)
 

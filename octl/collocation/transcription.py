@@ -257,6 +257,7 @@ class Phase:
         masses = np.hstack(
             [on_z[self.x], mesh.on_nodes(on_g[self.constraints][:, stage.on_states])]
         )
+        masses[-1, :n] = 0  # These belong to `final`.
         path = Path(
             start=z[self.knots[0]],
             duration=durations.sum(),

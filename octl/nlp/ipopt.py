@@ -100,6 +100,8 @@ class Program:
             "mu_strategy": "adaptive",
             "mumps_pivot_order": 6,  # QAMD is quick, and copes with dense rows such as a free time.
             "mumps_mem_percent": 100,
+            "mumps_permuting_scaling": 0,
+            "min_refinement_steps": 0,  # It still refines a step whose residual is large.
             "option_file_name": "",  # Or a stray ipopt.opt would change the answers.
             "print_level": 5 if verbose else 0,
             "sb": "yes",

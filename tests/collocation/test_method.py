@@ -26,20 +26,23 @@ from tests.collocation.problems import (
 )
 def test_a_fixed_mesh_shows_its_order_and_reports_its_error(scheme, degree, order):
     problem, _, optimum = example("cartpole")
-    errors = []
+    errors, estimates = [], []
     for count in (60, 120):
         method = Collocation(scheme=scheme, intervals=count, degree=degree, refine=False)
         best = octl.solve(problem, method)
         errors.append(abs(best.cost - optimum))
         assert len(best.phases[0].mesh.degrees) == count
-        assert errors[-1] / 2 < best.error < 100 * errors[-1]
+        estimates.append(best.error)
+        assert errors[-1] / 2 < best.error < 0.03 * optimum
     assert np.log2(errors[0] / errors[1]) == pytest.approx(order, abs=0.25)
+    assert np.log2(estimates[0] / estimates[1]) == pytest.approx(order, abs=0.25)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "between"), [("trapezoidal", 1e-3), ("hermite-simpson", 1e-6), ("shooting", 1e-4)]
+    ("scheme", "between"), [("trapezoidal", 1e-3), ("hermite-simpson", 1e-6), ("shooting", 2.1e-4)]
 )
 def test_each_scheme_interpolates_and_has_costates(scheme, between):
+    """A held control makes x a chord of the true curve, which is off by h² x″ / 8 = 2e-4."""
     best, t = (
         octl.solve(regulator(), Collocation(scheme=scheme, intervals=25)),
         np.linspace(0, 1, 99),

@@ -60,7 +60,7 @@ def test_the_control_does_what_is_claimed_when_scipy_integrates_it(name):
 
     def rates(t, z, end):
         at = t, z[1:], run.control(min(t, end - 1e-12)), [], []
-        return np.append(running(*at), f(*at))
+        return np.append(running(*at).full(), f(*at).full())
 
     z, breaks = np.append(0, run.x[0]), run.state_curve.breaks
     for start, end in zip(breaks, breaks[1:], strict=False):
