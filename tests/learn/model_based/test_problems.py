@@ -17,9 +17,11 @@ def learned():
 
 
 def test_the_pendulum_is_learned(learned):
-    starts, costs = problems.pendulum_costs()
+    starts, true = problems.pendulum_costs()[0], problems.pendulum()
     assert tasks.pendulum_excess(learned.policy) < 0.03
-    assert np.median(np.abs(learned.value(starts) / costs - 1)) < 0.04
+    # The grid's own error is the same whether the model is learned or known.
+    known = octl.solve(true, octl.Bridge(octl.Grid(true.model, 121), dt=learned.dt))
+    assert np.median(np.abs(learned.value(starts) / known.value(starts) - 1)) < 0.01
     assert learned.samples == len(learned.transitions.x) == learned.history.samples[-1] == 300
     counts = [point.samples for point in learned.history.checkpoints]
     assert len(counts) > 3
