@@ -21,7 +21,16 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
     """
     rules = solver.rules
     if setting.controls.open.any():
-        setting = _ranged(solver, setting)
+        # Beside a charged edge any range binds, so the trials reflect there instead, unless that
+        # lets a control push against the edge for free, as consuming what is not there does.
+        ranged = _ranged(solver, setting, reflects=True) or _ranged(solver, setting, rules.reflects)
+        if ranged is None:
+            names = np.array(rules.model.controls.labels)[setting.controls.open.any(axis=0)]
+            raise SolveError(
+                f"More of {listing(names)} kept lowering the cost, so there may be no optimum. "
+                "Give it bounds, octl.Real(lo, hi), or a cost that grows faster."
+            )
+        setting = ranged
     if solver.stationary and not (rules.problem.discount_rate or rules.compulsory):
         setting = _charged(solver, setting)
     return setting
@@ -45,10 +54,11 @@ def _charged(solver: Solver, setting: Setting) -> Setting:
     return setting
 
 
-def _ranged(solver: Solver, setting: Setting) -> Setting:
-    # Beside a charged edge any range binds, so the trials reflect there instead.
+def _ranged(solver: Solver, setting: Setting, reflects: bool) -> Setting | None:
+    """`setting` with a range that does not bind, or None if every range does."""
+
     def trial(controls: ControlSet) -> np.ndarray:
-        return _trial(solver, setting._replace(controls=controls, reflects=True))
+        return _trial(solver, setting._replace(controls=controls, reflects=reflects))
 
     def differ(a: np.ndarray, b: np.ndarray) -> bool:
         counted = np.minimum(a, b) < setting.charge / 2
@@ -56,7 +66,7 @@ def _ranged(solver: Solver, setting: Setting) -> Setting:
             return False
         # Beside a constraint any range binds too, so there only most of the nodes need agree.
         gaps = np.abs(a - b)[counted]
-        gap = np.quantile(gaps, 0.6) if solver.rules.feasible else gaps.mean()
+        gap = np.quantile(gaps, 0.6) if solver.rules.feasible or not reflects else gaps.mean()
         return bool(gap > _UNFELT * np.abs(b[counted]).mean())
 
     controls = setting.controls
@@ -75,8 +85,4 @@ def _ranged(solver: Solver, setting: Setting) -> Setting:
         if not differ(before, values):
             return setting._replace(controls=wider if attempt else controls)
         controls = wider
-    names = np.array(controls.space.labels)[controls.open.any(axis=0)]
-    raise SolveError(
-        f"More of {listing(names)} kept lowering the cost, so there may be no optimum. Give it "
-        "bounds, octl.Real(lo, hi), or a cost that grows faster."
-    )
+    return None

@@ -73,13 +73,15 @@ class Level:
         # If arrival is optional, leaving the grid is a lesser evil than breaking a constraint.
         self.wall = 1 if equation.doom else setting.charge * (1 if rules.compulsory else 2)
         self.least = 0 if equation.doom or equation.nonnegative else -np.inf
-        # A steady state needs only stability, which three stages keep up to a step of 1.43.
-        steady = rules.probe.horizon == np.inf and equation.order > 1 and not rules.reflects
-        self.cfl = setting.cfl * (1.35 if steady else 1)
+        # A steady state needs only stability, which three stages keep up to a step of 1.43. In
+        # true time an overshoot at a jump would stay, so there four stages each go about half way.
+        long = rules.probe.horizon < np.inf and equation.order > 1
+        steady = not long and equation.order > 1 and not rules.reflects
+        self.cfl = setting.cfl * (1.35 if steady else 1.15 if long else 1)
         pins = rules.exact_target or equation.edge
         self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
         for patch in patches:
-            finer = resample(patch.values, patch.grid, grid, outside=np.nan)
+            finer = resample(patch.values, patch.grid, grid, smooth=False, outside=np.nan)
             np.fmin(self.ceiling, finer, out=self.ceiling)
         # Nearest the target the grid would undercut the patches, so there they stand as they are.
         self.trusted = patches[0].limit / 3 if patches else -np.inf
@@ -93,6 +95,7 @@ class Level:
             dtype=setting.dtype,
             ghosts=ghosts,
             fields=[self.ceiling, self.tempo],
+            long=long,
         )
         self.values = self.stepper.values
         for buffer in self.stepper.buffers:

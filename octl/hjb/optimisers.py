@@ -85,11 +85,11 @@ def optimise(value: ca.SX, views: Sequence[Objective], choices: Choices) -> tupl
     best, u = _Best(value, choices), choices.symbols
     affine = bool(views) and degree(views[0].drift, u) <= 1
     order = degree(views[0].cost, u) if affine else math.inf
-    if choices.periodic.any():
-        if views and choices.size == 1 and not choices.clauses and _harmonic(views[0], u):
-            _on_circle(best, views[0])
-        else:
-            _search(best)
+    alone = bool(views) and choices.size == 1 and not choices.clauses
+    if alone and degree(views[0].drift, u) > 1 and _harmonic(views[0], u):
+        _on_circle(best, views[0])
+    elif choices.periodic.any():
+        _search(best)
     elif order <= 2 and choices.size == 1 and (choices.ellipsoid or _flat(choices)):
         _along(best, views, 0, choices.rest)
     elif order <= 2 and not choices.clauses:
@@ -173,16 +173,24 @@ def _in_ellipsoid(best: _Best, views: Sequence[Objective], shape: Ellipsoid) -> 
 
 
 def _on_circle(best: _Best, view: Objective) -> None:
-    """One angle θ, with an objective a + b cos θ + c sin θ on each piece."""
+    """One angle θ, free or on an arc, with an objective a + b cos θ + c sin θ on each piece."""
     choices, heading = best.choices, ca.SX.sym("heading", 2)
+    middle, half = (choices.hi + choices.lo) / 2, ca.fmin((choices.hi - choices.lo) / 2, math.pi)
+    ahead, *ends = (ca.vertcat(ca.cos(a), ca.sin(a)) for a in (middle, choices.lo, choices.hi))
     plane = Choices(heading, ca.SX([-1, -1]), ca.SX([1, 1]), np.zeros(2, bool), np.zeros(2, bool))
     # Judged by its cosine and sine, a candidate needs no trigonometry.
     inner = _Best(by_heading(best.expression, choices.symbols, heading), plane)
     for piece in view.pieces(choices, still=True):
         slope = ca.densify(ca.gradient(by_heading(piece, choices.symbols, heading), heading))
         length = ca.norm_2(slope)
-        inner.offer(ca.if_else(length > 0, -slope / length, ca.SX([1, 0])), admitted=True)
-    best.value, best.choice = inner.value, ca.atan2(inner.choice[1], inner.choice[0])
+        down = ca.if_else(length > 0, -slope / length, ahead)
+        if not choices.periodic.all():
+            down = ca.if_else(ca.dot(down, ahead) >= ca.cos(half), down, ahead)
+        inner.offer(down, admitted=True)
+    for end in () if choices.periodic.all() else ends:
+        inner.offer(end, admitted=True)
+    turn = ca.atan2(ca.det(ca.horzcat(ahead, inner.choice)), ca.dot(ahead, inner.choice))
+    best.value, best.choice = inner.value, choices.clip(middle + turn)
 
 
 def _search(best: _Best) -> None:

@@ -78,7 +78,8 @@ class Solver:
         lost = values > 0.9 * level.wall
         if not walled:
             return Answer(level, values, lost, layers, patches)
-        fate, doom = self._doom(level, lost, memory)
+        # Standing still adds no doom, so all that may have paid the charge must start doomed.
+        fate, doom = self._doom(level, values > level.wall / 2, memory)
         undercharged = rules.compulsory and (values[fate < 0.01] > 0.6 * level.wall).any()
         costs = layers
         if (fate[level.rules.feasible_nodes()] > 0).any() or len(doom) > 1:
@@ -111,7 +112,7 @@ class Solver:
         return climb(self.equation.sturdy, grid, setting, patches), None
 
     def _doom(
-        self, solved: Level, lost: np.ndarray, memory: float
+        self, solved: Level, suspect: np.ndarray, memory: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """1 where a constraint must break or the target be missed, at t = 0 and as slices."""
         setting, compulsory = solved.setting, self.rules.compulsory
@@ -124,7 +125,7 @@ class Solver:
         if not self.stationary:
             layers = evolve(level, memory, like=solved)
             return level.release(), layers
-        level.values[...] = lost * compulsory
+        level.values[...] = suspect * compulsory
         March(level).settle(precise=False)
         fate = level.release()
         return fate, level.extended(fate)[None]

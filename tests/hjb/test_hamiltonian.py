@@ -32,6 +32,7 @@ CASES = {
     "cut disc": ([a, b], 0, box(u, 0.8, clauses=[(1 - ca.sumsqr(u), False)]), NOBODY, 0.1),
     "state's limit": ([x[1], a], a**2, box(a, clauses=[(x[0] / 2 - a, False)]), NOBODY, 0),
     "angle": ([ca.cos(a), ca.sin(a)], 1, box(a, np.pi, periodic=True), NOBODY, 0),
+    "arc": ([ca.cos(a), x[0] + ca.sin(a)], 1, box(a, 2), NOBODY, 0.3),
     "turned angle": ([ca.cos(a + x[0]), x[1]], 1, box(a, np.pi, periodic=True), NOBODY, 0.01),
     "fuel": ([x[1], a], ca.fabs(a), box(a), NOBODY, 0),
     "sign": ([x[1], ca.sign(a)], 0.1, box(a), NOBODY, 0),

@@ -89,10 +89,13 @@ def test_a_moving_wall_pushes_the_state_along():
         constraints=lambda t, x: x.x >= t / 2 - 1,
     )
 
-    solution = on(problem, 161)
+    # From −0.7 the state runs left, meets the wall at t = 0.2, and rides it.
+    coarse, fine = (on(problem, nodes) for nodes in (321, 1281))
+    errors = [solution.value([-0.7]) + 0.97 for solution in (coarse, fine)]
 
-    assert solution.value([-1]) == pytest.approx(-1, abs=0.1)
-    assert np.isinf(solution.value([-0.9], 1))
+    assert 0 < errors[1] < errors[0] / 3
+    assert fine.error == pytest.approx(errors[1], rel=0.5)
+    assert np.isinf(fine.value([-0.9], 1))
 
 
 def test_a_tie_is_broken_and_not_averaged():
@@ -158,3 +161,19 @@ def test_the_limits_of_a_free_horizon_are_not_ignored():
     assert on(problem, 41).value([[0.5], [-0.5]]) == pytest.approx([0.5, np.inf], abs=1e-3)
     with pytest.raises(SolveError, match="time of arrival"):
         on(problem.replace(horizon=Free(2, 5), initial=[0.5]), 41)
+
+
+def test_a_train_that_cannot_reverse_is_lost_past_its_station():
+    model = Model(
+        lambda x, u: (x.v, u.force / 1e5),
+        states={"s": Real(span=(0, 2100)), "v": Real(0, 25)},
+        controls={"force": Real(-1e5, 1e5)},
+    )
+    problem = Problem(model, running_cost=1, horizon=Free(), final={"s": 2000, "v": 0})
+
+    solution = on(problem, 101)
+
+    # 25 s to full speed, 55 s at it, and 25 s to stop.
+    assert abs(solution.value([0, 0]) - 105) < solution.error < 20
+    assert simulate(problem, solution.policy, initial=[0, 0]).cost < 112
+    assert np.isinf(solution.value([[2080, 0], [1900, 20]])).all()

@@ -212,3 +212,22 @@ def test_scalar_regulators_match_the_riccati_equation(a, b, r, rate):
         assert solution.value([0.5]) == pytest.approx(weight / 4, rel=1e-3)
     else:
         assert solution.value([0.5]) > 0.999 * weight / 4
+
+
+def test_consumption_cannot_draw_on_capital_beyond_the_grid():
+    model = Model(
+        lambda x, u: x.k**0.3 - 0.05 * x.k - u.c,
+        states={"k": Real(span=(0.5, 10))},
+        controls={"c": Real(0, np.inf)},
+    )
+    problem = Problem(
+        model, running_cost=lambda u: -np.log(u.c), horizon=np.inf, discount_rate=0.05
+    )
+    # Ramsey's steady state, where the net return on capital equals the discount rate.
+    k = 3 ** (1 / 0.7)
+    c = k**0.3 - 0.05 * k
+
+    solution = solve(problem, HJB(Grid(model, 101)))
+
+    assert solution.value([k]) == pytest.approx(-np.log(c) / 0.05, rel=1e-4)
+    assert solution.policy([k]) == pytest.approx([c], rel=1e-3)
