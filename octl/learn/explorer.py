@@ -111,6 +111,16 @@ def span_for(discount: float, episode: int) -> float:
     return 1 / (1 - discount) if discount < 1 else float(max(episode, 1000))
 
 
+def level_for(earned: float, samples: int, discount: float, steps: int) -> float:
+    """What the mean reward of the first `samples` is worth for ever, if positive, else 0.
+
+    From estimates far too low, whichever action is tried most would look best. It is 0 also if
+    they are over a tenth of the `steps`, since starting again would lose too much.
+    """
+    useful = earned > 0 and discount < 1 and samples <= steps / 10
+    return float(earned / samples / (1 - discount)) if useful else 0.0
+
+
 def fraction(name: str, value: Any, *, zero: bool = False) -> float:
     """`value` as a float in (0, 1], or with `zero`, in [0, 1]."""
     if (number := positive(name, value, zero=zero)) > 1:

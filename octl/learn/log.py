@@ -13,8 +13,9 @@ from octl.core.frozen import Frozen
 class Log(Frozen):
     """Step i took `actions[i]` in `states[i]`, earned `rewards[i]` and led to `next_states[i]`.
 
-    Solve it as you would an environment: `octl.solve(log, QLearning(discount=0.95))`. States and
-    actions are whole numbers from 0 for tabular learners, and rows of numbers for the others.
+    Solve it as you would an environment: `octl.solve(log, QLearning(discount=0.95))`. Flat lists
+    of whole numbers from 0 are `numbered` states and actions, as tabular learners need. The
+    other learners also take coordinates: a row of numbers for each state.
     `terminated` marks the transitions after which nothing more is earned; a time limit is not one.
     """
 
@@ -49,6 +50,11 @@ class Log(Frozen):
 
     def __repr__(self) -> str:
         return f"Log({len(self):,} transitions)"
+
+    @property
+    def numbered(self) -> bool:
+        parts = self.states, self.actions, self.next_states
+        return all(part.ndim == 1 and (part >= 0).all() and not (part % 1).any() for part in parts)
 
     @property
     def features(self) -> frozenset[Feature]:

@@ -17,9 +17,12 @@ from octl.learn.approximate.fits import Fit
 from octl.learn.explorer import Explorer, span_for
 from octl.learn.log import Log
 from octl.learn.source import Source, Transition
-from octl.learn.tabular.cells import DiscreteCells, MDPCells
+from octl.learn.tabular.cells import DiscreteCells, LogCells, MDPCells, outward_value
 from octl.mdp.model import MDP
 from octl.native import Formula, Table, keeping_tables
+
+# How far a path may stray, in widths of the box.
+_MARGIN = 0.1
 
 
 class Arena:
@@ -27,25 +30,35 @@ class Arena:
 
     `box` scales the states. Where a range is not declared, it is read from the log, or from a
     first tenth of the steps, at most 1,000, taken at random.
+
+    If `fenced`, an episode is cut when it strays from a box that the user gave. Features cannot
+    tell the states out there apart, and their large costs would swamp a fit of the value.
     """
 
-    def __init__(self, statement: Any, settings: Explorer, rng: np.random.Generator) -> None:
-        self.rng, self.cells, self.log = rng, _cells(statement, rng), None
+    def __init__(
+        self, statement: Any, settings: Explorer, rng: np.random.Generator, fenced: bool = True
+    ) -> None:
+        self.rng, self.cells = rng, _cells(statement, rng)
         self.count = self.cells and self.cells.shape[0]
+        self.log = statement if isinstance(statement, Log) else None
+        if self.log:
+            settings.refuse("a log", "safety", "episode_steps")
         if self.cells:
             settings.refuse("numbered states", "grid", "actions", "dt", "angles", "safety")
             self.source: Any = Source(_Numbered(self.cells), rng)
-        elif isinstance(statement, Log):
-            settings.refuse("a log", "safety", "episode_steps")
-            self.source, self.log = settings.source(_spaces_of(statement), rng), statement
         else:
-            self.source = settings.source(statement, rng)
+            self.source = settings.source(_spaces_of(self.log) if self.log else statement, rng)
         self.discount = settings.discount_given((self.cells or self.source).discount)
         self.choices = settings.choices(self.source)
         self.limit = settings.episode_steps or (self.cells or self.source).episode or 1000
         self.span = span_for(self.discount, self.limit)
         self._age, self._steps = 0, settings.steps
-        self.box = self._find_box()
+        self._fence: list[tuple[int, float, float]] = []
+        self.box = lo, hi, periodic = self._find_box()
+        if fenced and self.source.spanned:
+            margin = _MARGIN * (hi - lo)
+            axes = np.flatnonzero(~periodic).tolist()
+            self._fence = [(i, lo[i] - margin[i], hi[i] + margin[i]) for i in axes]
 
     def play(self, act: Callable[[np.ndarray], Any], until: int) -> Iterator[Transition]:
         """Step by `act(x)` until there are `until` samples. A cut episode shows as truncated."""
@@ -55,6 +68,8 @@ class Arena:
                 source.reset()
                 self._age = 0
             step, self._age = source.step(act(source.x)), self._age + 1
+            if self._fence and self._strayed(step.next) and not self._strayed(step.x):
+                self._age = self.limit
             yield step._replace(truncated=True) if self._age >= self.limit else step
 
     def restart(self, seed: int) -> None:
@@ -109,9 +124,10 @@ class Arena:
         with keeping_tables():
             if (q := fit.expression(x)) is None:
                 policy = source.outward(Greedy(source.states, fit, self.choices, source.dt))
-                return {"policy": policy, "value": Predicted(source.states, fit, sign)}
-            value = Value(source.states, Formula([t, x], [sign * ca.mmax(q)]), None)
-            policy = self.policy(Formula([t, x], [self.best(q)]))
+                value = outward_value(source, Predicted(source.states, fit, sign))
+            else:
+                policy = self.policy(Formula([t, x], [self.best(q)]))
+                value = self.value(Formula([t, x], [sign * ca.mmax(q)]))
         return {"policy": policy, "value": value, "weights": fit.weights}
 
     def best(self, scores: ca.SX) -> ca.SX:
@@ -124,11 +140,17 @@ class Arena:
     def policy(self, law: Formula) -> Any:
         return self.source.outward(Policy(self.source, law, period=self.source.dt))
 
+    def value(self, formula: Formula) -> Any:
+        return outward_value(self.source, Value(self.source.states, formula, None))
+
     def tabulated(self, actions: np.ndarray, values: np.ndarray | None) -> dict[str, Any]:
         """A solution's fields over numbered states."""
         value = None if values is None else self.cells.value(values[None])
         policy = self.cells.policy(actions[None])
         return {"policy": policy, "value": value, "values": values, "actions": actions}
+
+    def _strayed(self, x: np.ndarray) -> bool:
+        return any(not lo <= x[i] <= hi for i, lo, hi in self._fence)
 
     def _find_box(self) -> Frame:
         (lo, hi), periodic = self.source.box, self.source.states.periodic
@@ -187,11 +209,11 @@ def _cells(statement: Any, rng: np.random.Generator) -> Any:
 
     if isinstance(statement, MDP):
         return MDPCells(statement, rng)
-    if isinstance(statement, Problem | Log) or isinstance(
-        getattr(statement, "observation_space", 0), Box
-    ):
-        return None
-    return DiscreteCells(statement, rng)
+    if isinstance(statement, Log):
+        return LogCells(statement) if statement.numbered else None
+    seen = getattr(statement, "observation_space", None)
+    continuous = isinstance(statement, Problem) or isinstance(seen, Box)
+    return None if continuous else DiscreteCells(statement, rng)
 
 
 def _spaces_of(log: Log) -> Any:
@@ -219,7 +241,7 @@ class _Numbered:
         self.action_space = Discrete(cells.shape[1])
 
     def reset(self, seed: int | None = None) -> tuple[Any, ...]:
-        return [self._cells.reset()], {}
+        return [self._cells.reset(seed)], {}
 
     def step(self, action: int) -> tuple[Any, ...]:
         state, reward, ended, cut, violated = self._cells.step(action)

@@ -237,10 +237,13 @@ def _solver(design: Any, basis: Basis, prior: float) -> Any:
     shift = np.full(size, basis.ridge * diagonal[: size - basis.free].mean())
     shift[size - basis.free :] *= 1e-4
     shift += max(prior * diagonal.sum() / rows, 1e-13 * diagonal.max())
-    if size <= _MOST_FACTORED or not sparse.issparse(gram):
+    if not sparse.issparse(gram):
         factor = linalg.cho_factor(np.diag(shift) + gram)
         return lambda y, guess: linalg.cho_solve(factor, transposed @ y, check_finite=False)
-    from scipy.sparse.linalg import cg
+    from scipy.sparse.linalg import cg, splu
 
     gram, scaling = gram + sparse.diags_array(shift), sparse.diags_array(1 / (diagonal + shift))
+    if size <= _MOST_FACTORED:
+        factors = splu(gram.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+        return lambda y, guess: factors.solve(transposed @ y)
     return lambda y, guess: cg(gram, transposed @ y, guess, rtol=1e-8, maxiter=15, M=scaling)[0]

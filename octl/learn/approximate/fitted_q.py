@@ -10,7 +10,7 @@ import numpy as np
 from octl.core.checks import whole
 from octl.core.features import Feature
 from octl.learn.approximate.arena import Arena, logged_states
-from octl.learn.approximate.features import Kernel, Radial
+from octl.learn.approximate.features import Kernel, Radial, Tiles
 from octl.learn.approximate.fits import Fit, fit_for
 from octl.learn.approximate.temporal import STATIONARY
 from octl.learn.approximate.watch import LearnedFunction, Watch
@@ -22,10 +22,12 @@ from octl.learn.log import Log
 class FittedQ(Explorer):
     """Regress Q(x, a) on r + γ max Q(x′, ·) over all transitions so far, again and again.
 
-    `approximator` is any kind of features (by default `Radial()`, or past four states `Kernel()`),
-    `Neural()`, or an object with
-    `fit` and `predict`, which is copied for each action and is given states scaled to ±1, with
-    angles as a cosine and a sine. Data are gathered ε-greedily, in as many rounds as `checkpoints`.
+    `approximator` is any kind of features, `Neural()`, or an object with `fit` and `predict`,
+    which is copied for each action and is given states scaled to ±1, with angles as a cosine and
+    a sine. By default it is `Tiles(16)` for up to two states and 10,000 samples or more, else
+    `Radial()`, and past four states `Kernel()`.
+
+    Data are gathered ε-greedily, in as many rounds as `checkpoints`.
     A `Log` is used whole, and each of its actions counts as the nearest of `actions`.
     Between rounds, seldom visited places earn a bonus, and a random action is held for a while.
     The last round takes up to `iterations` fits, by default 2/(1 − γ) up to 1,000; the others
@@ -50,7 +52,7 @@ class FittedQ(Explorer):
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         watch, fit, log, batches = Watch(self, arena.span), None, arena.log, []
-        usual = None if arena.count else Radial() if len(arena.box.lo) <= 4 else Kernel()
+        usual = _usual(arena, len(log) if log else self.steps)
         approximator = usual if self.approximator is None else self.approximator
         iterations = self.iterations or math.ceil(2 * min(arena.span, max(arena.limit, 100), 500))
         stops = [len(log)] if log else checkpoint_times(self.steps, self.checkpoints)
@@ -102,11 +104,21 @@ class FittedQ(Explorer):
 
         x, after = map(arena.source.interface.state, logged_states(log))
         actions = log.actions.reshape(len(log), -1)
-        if self.actions is None and len(distinct := np.unique(actions, axis=0)) <= 100:
+        distinct = np.unique(actions, axis=0)
+        if self.actions is None and not arena.count and len(distinct) <= 100:
             arena.choices = distinct
         scale = np.where(np.ptp(actions, axis=0) > 0, np.ptp(actions, axis=0), 1)
         taken = cdist(actions / scale, arena.choices / scale).argmin(axis=1)
         return x, taken, log.rewards, after, log.terminated
+
+
+def _usual(arena: Arena, samples: int) -> Any:
+    """Fine tiles hold the kinks of a value, but need more samples than smooth features do."""
+    if arena.count:
+        return None
+    if (states := len(arena.box.lo)) <= 2 and samples >= 10_000:
+        return Tiles(16)
+    return Radial() if states <= 4 else Kernel()
 
 
 def _iterate(

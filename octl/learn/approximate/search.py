@@ -35,7 +35,7 @@ class _Search(Explorer):
         self._set(hidden=whole("hidden", self.hidden, 0))
 
     def run(self, statement: Any) -> LearnedFunction:
-        arena = Arena(statement, self, np.random.default_rng(self.rng))
+        arena = Arena(statement, self, np.random.default_rng(self.rng), fenced=False)
         network, checkpoints = _Network(self, arena), []
         improve = self._improver(arena, network)
         for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
@@ -262,6 +262,12 @@ class PolicyGradient(_Search):
         if self.natural:
             scores = LinearOperator((len(x), len(direction)), along, back, dtype=float)
             direction = lsmr(scores, gains, damp=1.0, maxiter=20)[0]
-        # Near a deterministic policy the samples show no divergence, so length counts a little too.
-        divergence = (np.mean(along(direction) ** 2) + 1e-3 * np.abs(direction).max() ** 2) / 2
+        # Near a deterministic policy the samples show no divergence, and a step made of noise
+        # could undo it. So the change in the outputs counts a little too, and so does length.
+        first, second = network.split(direction)
+        moved = features @ first
+        if second.size:
+            moved = moved * (1 - units**2) @ network.second[:-1] + top @ second
+        guard = 0.05 * np.mean(moved**2) + 1e-3 * np.abs(direction).max() ** 2
+        divergence = (np.mean(along(direction) ** 2) + guard) / 2
         return direction * np.sqrt(self.step_size / divergence) if divergence else direction

@@ -11,12 +11,11 @@ from scipy import sparse
 from octl.core.checks import numbers, positive
 from octl.core.errors import ModelError
 from octl.core.features import Feature
-from octl.core.policy import Value
 from octl.learn.approximate.arena import Arena, logged_states
 from octl.learn.approximate.features import Tiles
 from octl.learn.approximate.fits import LinearFit
 from octl.learn.approximate.watch import LearnedFunction, Watch
-from octl.learn.explorer import SAMPLED, Explorer, fraction, schedule
+from octl.learn.explorer import SAMPLED, Explorer, fraction, level_for, schedule
 from octl.learn.history import checkpoint_times
 from octl.learn.interface import anywhere
 from octl.native import Formula, keeping_tables
@@ -32,13 +31,14 @@ class _SemiGradient(Explorer):
     steps: int = 30_000
     step_size: float | None = None
     trace_decay: float = 0.0
-    initial: Any = 0.0
+    initial: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(trace_decay=fraction("trace_decay", self.trace_decay, zero=True))
-        initial = numbers("`initial`", self.initial, finite=True)
-        self._set(initial=initial if initial.ndim else float(initial))
+        if self.initial is not None:
+            initial = numbers("`initial`", self.initial, finite=True)
+            self._set(initial=initial if initial.ndim else float(initial))
         if self.step_size is not None:
             self._set(step_size=positive("step_size", self.step_size))
 
@@ -48,11 +48,13 @@ class _Traces:
 
     def __init__(self, method: _SemiGradient, arena: Arena, outputs: int) -> None:
         self.fit = LinearFit(arena.basis(method.features, Tiles()), outputs)
-        self.fit.weights[:] = starting_weights(method.initial, self.fit.weights.shape)
+        if method.initial is not None:
+            self.fit.weights[:] = starting_weights(method.initial, self.fit.weights.shape)
         start = np.abs(self.fit(arena.everywhere())).max()
         self.watch = Watch(method, arena.span, start)
         self._method, self._arena, self._fade = method, arena, arena.discount * method.trace_decay
         self._trace, self._last = np.zeros_like(self.fit.weights), 0.0
+        self._opening: list[float] | None = [] if method.initial is None else None
 
     def learn(self, active: Any, column: int, step: Any, ahead: float, ratio: float = 1.0) -> bool:
         """Learn from one step, with the estimate `ahead` of it. Say if there is no hope left."""
@@ -70,7 +72,20 @@ class _Traces:
                 trace[:] = self._last = 0
         else:
             weights[rows, column] += size * ratio * error * values
+        if self._opening is not None:
+            self._opening.append(step.reward)
+            if step.truncated and not step.terminated:
+                self._raise_level(self._opening)
+            self._opening = None if step.terminated or step.truncated else self._opening
         return self.watch.see(abs(step.reward), abs(now))
+
+    def _raise_level(self, rewards: list[float]) -> None:
+        from scipy.sparse.linalg import lsqr
+
+        arena = self._arena
+        if level := level_for(sum(rewards), len(rewards), arena.discount, self._method.steps):
+            design = self.fit.design(arena.everywhere())
+            self.fit.weights[:] = level * lsqr(design, np.ones(design.shape[0]))[0][:, None]
 
     def _usual(self, done: float) -> float:
         return 0.5 * (1 - done) ** 2 + 0.005
@@ -82,6 +97,7 @@ class SemiGradientSarsa(_SemiGradient):
     `features` are `Tiles()` by default, or one for each state if states are numbered. λ is
     `trace_decay`, with true online traces. `step_size` is the textbook's α; by default it is
     divided by |φ|² and falls from 0.5 to 0.005. `epsilon` is a number or a pair (first, last).
+    Without `initial`, the estimates start as those of `QLearning` do.
     Raises SolveError, whose `last` holds the history, if the estimates diverge.
     """
 
@@ -218,7 +234,12 @@ class _Actor:
 
     def __init__(self, arena: Arena, policy: Any, behaviour: Any) -> None:
         self._arena, self._policy, self.ratio = arena, policy, 1.0
-        if arena.count:
+        if arena.count and arena.log:
+            self._target = np.zeros(arena.cells.shape)
+            np.add.at(
+                self._target, (arena.log.states.astype(int), arena.log.actions.astype(int)), 1
+            )
+        elif arena.count:
             self._target = chances(policy, arena.cells.shape, "policy")
             acting = (
                 self._target
@@ -263,8 +284,7 @@ class _Actor:
         t, x = ca.SX.sym("t"), ca.SX.sym("x", arena.source.states.size)
         with keeping_tables():
             formula = Formula([t, x], [(-1 if arena.source.task else 1) * kept.expression(x)])
-        value = Value(arena.source.states, formula, None)
-        return {"policy": self._policy, "value": value, "weights": kept.weights}
+        return {"policy": self._policy, "value": arena.value(formula), "weights": kept.weights}
 
 
 def chances(policy: Any, shape: tuple[int, int], name: str) -> np.ndarray:

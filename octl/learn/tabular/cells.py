@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
-from octl.core.checks import whole
+from octl.core.checks import require_memory, whole
 from octl.core.errors import ModelError, UnsupportedError
 from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy, Value
 from octl.learn.explorer import episode_for
+from octl.learn.interface import Appraisal
+from octl.learn.log import Log
 from octl.mdp.model import MDP
 from octl.native import Formula, Table, keeping_tables
 
@@ -47,8 +49,8 @@ class DiscreteCells:
         self.shape = math.prod(self._sizes), int(acts.n)
         self.episode = getattr(getattr(env, "spec", None), "max_episode_steps", None)
 
-    def reset(self) -> int:
-        outcome, self._seed = self._env.reset(seed=self._seed), None
+    def reset(self, seed: int | None = None) -> int:
+        outcome, self._seed = self._env.reset(seed=self._seed if seed is None else seed), None
         return self._number(outcome, "reset", 2)
 
     def step(self, action: int) -> Step:
@@ -129,13 +131,31 @@ class Numbers(NamedTuple):
         return self.policy(table)
 
 
+class LogCells:
+    """A log's numbered states. Where it shows any actions, only those are `allowed`."""
+
+    discount = episode = None
+    policy = value = staticmethod(Lookup)
+
+    def __init__(self, log: Log) -> None:
+        states = max(log.states.max(), log.next_states.max())
+        self.shape = shape = int(states) + 1, int(log.actions.max()) + 1
+        require_memory(40 * math.prod(shape), f"Tables of shape {shape}", "Number states from 0.")
+        seen = np.zeros(shape, bool)
+        seen[log.states.astype(int), log.actions.astype(int)] = True
+        self.allowed = seen | ~seen.any(axis=1, keepdims=True)
+
+    def with_payoffs(self, table: np.ndarray) -> np.ndarray:
+        return table
+
+
 class MDPCells:
     """An MDP one step at a time. The actions `allowed` are told, and no probability or reward."""
 
     def __init__(self, mdp: MDP, rng: np.random.Generator) -> None:
         from octl.mdp.sampling import step
 
-        self._mdp, self._rng, self._step = mdp, rng, partial(step, mdp, rng=rng)
+        self._mdp, self._rng, self._step = mdp, rng, partial(step, mdp)
         self._state = self._age = 0
         self.shape, self.discount = mdp.allowed.shape, mdp.discount
         self.allowed = mdp.allowed | ~mdp.allowed.any(axis=1, keepdims=True)
@@ -143,13 +163,14 @@ class MDPCells:
         self.policy = self.value = Numbers(mdp.state_labels).policy
         self._starts = np.cumsum(mdp.initial * (mdp.allowed.any(axis=1) & ~mdp.terminal))
 
-    def reset(self) -> int:
+    def reset(self, seed: int | None = None) -> int:
+        self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._state = int(self._starts.searchsorted(self._rng.random() * self._starts[-1], "right"))
         self._age = 0
         return self._state
 
     def step(self, action: int) -> Step:
-        self._state, reward, ended = self._step(self._state, action)
+        self._state, reward, ended = self._step(self._state, action, rng=self._rng)
         self._age += 1
         if self._age == self._mdp.horizon and not ended:
             reward, ended = reward + self.discount * self._mdp.final_values[self._state], True
@@ -158,6 +179,11 @@ class MDPCells:
     def with_payoffs(self, table: np.ndarray) -> np.ndarray:
         """Values or Q as a planner reports them, with the payoffs in terminal states."""
         return np.where(self._mdp.terminal, self._mdp.payoffs, table.T).T
+
+
+def outward_value(source: Any, value: Any) -> Any:
+    """A value on states as the user gets it: for an environment, one that takes observations."""
+    return value if source.task else Appraisal(source.interface, value)
 
 
 class GridCells:
@@ -189,13 +215,10 @@ class GridCells:
             Policy(source, formula, period=source.dt, domain=grid, tolerance=grid.spacing)
         )
 
-    def value(self, values: np.ndarray) -> Value:
+    def value(self, values: np.ndarray) -> Any:
         table = Table((-values if self._source.task else values).ravel())
-        return Value(
-            self._grid.states,
-            self._formula(len(values), lambda row, x: table[row + self._node(x)]),
-            self._grid,
-        )
+        formula = self._formula(len(values), lambda row, x: table[row + self._node(x)])
+        return outward_value(self._source, Value(self._grid.states, formula, self._grid))
 
     def _formula(self, stages: int, law: Any) -> Formula:
         """`law(first row of the stage, x)` as a formula of (t, x)."""

@@ -60,6 +60,10 @@ class _Counting(_Modelling):
     def _rethink(self, agent: Any, feed: "Feed", rng: np.random.Generator) -> int:
         from octl.learn.tabular.counts import plan
 
+        if not feed.horizon:
+            # A rare reward can hide from the first few tries, so more are owed as time allows.
+            owed = min(int(feed.samples).bit_length(), feed.samples // (10 * agent.q.size))
+            agent.known[0] = max(owed, 1)
         model, (lo, hi) = self._believed(agent, feed, rng), agent.range
         # What is untried must beat the best that is known. A loss is least if it ends at once.
         top = hi + 2 * abs(hi)
@@ -89,7 +93,8 @@ class _Counting(_Modelling):
 class CountedModel(_Counting):
     """Value iteration on the frequencies and mean rewards seen, redone as counts grow.
 
-    To explore, it credits untried actions with more than the best reward, for ever.
+    To explore, it credits untried actions with more than the best reward, for ever. With no
+    horizon, that lasts for up to log₂(samples) tries, while this takes a tenth of the samples.
     `reward_range` is a first guess, which widens to take in every reward seen. The answer is the
     exact plan for the counts, which the solution has as `model`. A `Log` is counted once,
     whatever `steps` is. See `Tabular` for the other settings.
@@ -129,8 +134,9 @@ class PosteriorSampling(_Counting):
 
     Each pair's prior is one count, spread evenly over the states (Dirichlet(1/S)), and for its
     reward a normal-gamma with the weight of one sample, at the top of the range of rewards
-    and as wide. Draws stay sparse, by breaking the prior's stick. A pair never tried is
-    credited as in `CountedModel`, in case that range is far too narrow.
+    and as wide. Draws stay sparse, by breaking the prior's stick. A pair seldom tried is
+    credited as in `CountedModel`, in case that range is far too narrow. With no horizon a draw
+    may last long, so a pair whose count doubles drops it for the mean until the next plan.
     """
 
     _: KW_ONLY
@@ -160,13 +166,14 @@ class PosteriorSampling(_Counting):
         prior[..., SIBLING] = np.column_stack([numbers[:, 1:], agent.first])
         entries = np.vstack([agent.entries[:used], prior.reshape(-1, 4)])
         weights = np.concatenate([rng.standard_gamma(agent.weights[:used]), pieces.ravel()])
-        totals = np.bincount(entries[:, PAIR], weights) * (n > 0)
+        totals = np.bincount(entries[:, PAIR], weights) * (n >= agent.known[0])
         pairs = np.column_stack([totals, np.where(doomed, -np.inf, totals * rewards), totals])
         # An earlier draw may have doomed an action that is sound.
         q = agent.q.reshape(-1, feed.states, feed.actions)[: feed.horizon]
         q[:] = np.where(feed.allowed, 0, -np.inf)
         first = numbers[:, 0].copy()
-        return agent._replace(pairs=pairs, first=first, entries=entries, weights=weights)
+        drawn = agent._replace(pairs=pairs, first=first, entries=entries, weights=weights)
+        return drawn._replace(known=np.full(1, np.finfo(float).tiny))
 
 
 class DynaQ(_Modelling):
@@ -228,6 +235,7 @@ def _counts(feed: "Feed", initial: float, reward_range: tuple[float, float]) -> 
         ceilings=np.full(len(spans), math.inf),
         bonus=0.0,
         eager=True,
+        known=np.ones(1),
     )
 
 

@@ -20,7 +20,9 @@ class CountAgent(NamedTuple):
     """All stages share the counts. `stride` is the rows in a stage, or 0 with no horizon.
 
     For each stage, `spans` is the discounted time to go and `ceilings` the most it could earn.
-    `range` holds every reward seen. `eager` backs up each pair as it is tried.
+    `range` holds every reward seen. A pair is unknown until tried `known[0]` times. `eager` backs
+    up a pair whenever it is tried; otherwise, with no horizon, as it becomes known and each time
+    its count doubles.
     """
 
     q: np.ndarray
@@ -39,6 +41,7 @@ class CountAgent(NamedTuple):
     ceilings: np.ndarray
     bonus: float
     eager: bool
+    known: np.ndarray
 
 
 class DynaAgent(NamedTuple):
@@ -85,7 +88,7 @@ def _count(model: CountAgent, move: Move) -> tuple[int, int]:
 
 @inlined
 def _back_up(model: CountAgent, stage: int, state: int, action: int) -> None:
-    """Q ← mean reward + bonus + γ E[V′], at most the ceiling, at which untried pairs stay."""
+    """Q ← mean reward + bonus + γ E[V′], at most the ceiling, at which unknown pairs stay."""
     row, pair = stage * model.stride + state, state * model.q.shape[1] + action
     if model.q[row, action] == -math.inf:
         return
@@ -100,7 +103,7 @@ def _back_up(model: CountAgent, stage: int, state: int, action: int) -> None:
         width = model.range[1] - model.range[0]
         total += model.bonus * width * (math.sqrt(n) + model.spans[stage] - 1)
     ceiling = model.ceilings[stage]
-    model.q[row, action] = min(total / n, ceiling) if n else ceiling
+    model.q[row, action] = min(total / n, ceiling) if n >= model.known[0] else ceiling
 
 
 @jit
@@ -125,7 +128,9 @@ def _counting(agent: CountAgent, move: Move, epsilon: float, u: float) -> int:
     row, action, _, after, _ = move
     if row >= 0:
         stage, state = _count(agent, move)
-        if agent.eager:
+        tries = agent.visits[row, action]
+        news = tries == agent.known[0] or not tries & (tries - 1)
+        if agent.eager or (news and not agent.stride):
             _back_up(agent, stage, state, action)
             agent.values[row] = best(agent.q, row)
     return choose(agent.q, after, epsilon, u)

@@ -11,6 +11,7 @@ from octl.core.errors import ModelError, SolveError, UnsupportedError
 from octl.learn.explorer import episode_for, span_for
 from octl.learn.history import Checkpoint, History
 from octl.learn.log import Log
+from octl.learn.tabular.cells import LogCells
 from octl.learn.tabular.loops import Chain, Walker, replay, walk
 from octl.learn.tabular.updates import respond_once
 from octl.mdp.model import MDP
@@ -193,23 +194,17 @@ class CellFeed(Feed):
 
 
 class LogFeed(Feed):
-    """Replays a log, shuffled for each pass. Only the actions logged in a state are allowed."""
+    """Replays a log, shuffled for each pass."""
 
     def __init__(self, log: Log, rng: np.random.Generator, discount: float) -> None:
-        columns = np.column_stack([log.states, log.actions, log.next_states, log.terminated])
-        if columns.shape[1] != 4 or (columns < 0).any() or (columns % 1).any():
+        if not log.numbered:
             raise UnsupportedError(
-                "A tabular learner needs each state and action of the log to be one whole number "
-                "from 0. Number them, or use octl.learn.FittedQ."
+                "A tabular learner needs the log's states and actions to be flat lists of whole "
+                "numbers from 0. Number them, or use octl.learn.FittedQ."
             )
+        super().__init__(LogCells(log).allowed[None], discount, None, None)
+        columns = np.column_stack([log.states, log.actions, log.next_states, log.terminated])
         self._moves, self._rewards, self._rng = columns.astype(np.int64), log.rewards, rng
-        shape = 1, int(columns[:, [0, 2]].max()) + 1, int(columns[:, 1].max()) + 1
-        require_memory(
-            40 * math.prod(shape), f"Tables of shape {shape[1:]}", "Number states from 0."
-        )
-        seen = np.zeros(shape, bool)
-        seen[0, self._moves[:, 0], self._moves[:, 1]] = True
-        super().__init__(seen | ~seen.any(axis=2, keepdims=True), discount, None, None)
         self._order = np.empty(0, np.int64)
 
     def run(self, agent: Any, q: np.ndarray, stop: int, pause: int, epsilon: Any) -> bool:

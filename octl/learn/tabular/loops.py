@@ -9,7 +9,7 @@ from octl.native.jit import inlined, jit
 
 
 class Chain(NamedTuple):
-    """An MDP, ready to sample. No agent is given it.
+    """An MDP, ready to sample. No agent ever sees it.
 
     Entry e has probability `cumulative[e + 1] − cumulative[e]`, pays `rewards[e]`, and leads to
     `outcomes[e]`: 4 × the next state, plus 2 for a violation, plus 1 if nothing follows. Each

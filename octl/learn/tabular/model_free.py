@@ -9,7 +9,7 @@ import numpy as np
 from octl.core.checks import numbers
 from octl.core.errors import ModelError
 from octl.core.features import Feature
-from octl.learn.explorer import fraction
+from octl.learn.explorer import fraction, level_for
 from octl.learn.tabular.method import Tabular
 
 if TYPE_CHECKING:
@@ -24,20 +24,31 @@ class _Incremental(Tabular):
 
     _: KW_ONLY
     step_size: float | None = None
-    initial: float = 0.0
+    initial: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.step_size is not None:
             self._set(step_size=fraction("step_size", self.step_size))
-        self._set(initial=starting_value(self.initial))
+        if self.initial is not None:
+            self._set(initial=starting_value(self.initial))
+
+    def _rethink(self, agent: Any, feed: "Feed", rng: np.random.Generator) -> int:
+        if self.initial is None and not feed.horizon:
+            if not feed.samples:
+                return min(feed.episode_steps, self.steps)
+            history = feed.history([])
+            level = level_for(history.returns[0], history.samples[0], feed.discount, self.steps)
+            if level and not feed.ends:
+                agent.q[agent.q > -np.inf] = level
+        return super()._rethink(agent, feed, rng)
 
     def _readied(self, agent: Any, until: int, feed: "Feed") -> Any:
         # Traces carry news 1/(1 − λ) steps at a time, so smaller steps keep up with it.
         return agent._replace(span=max(feed.future * (1 - getattr(self, "trace_decay", 0)), 1.0))
 
     def _tables(self, feed: "Feed") -> tuple[np.ndarray, np.ndarray, float, float]:
-        q = feed.table(self.initial)
+        q = feed.table(self.initial or 0.0)
         return q, np.zeros(q.shape, np.int64), feed.discount, self.step_size or 0.0
 
 
@@ -46,7 +57,9 @@ class QLearning(_Incremental):
 
     α is `step_size`. By default it is (L + 1)/(L + n) at the nth visit, where L is the lesser of
     1/(1 − γ) and thrice the mean steps to an end; this converges, as a constant does not.
-    On a `Log`, `steps` counts updates, in shuffled passes. See `Tabular` for the other settings.
+    By default Q starts at 0, and is raised to a level that suits the first episode's rewards if
+    they are positive and it has no end. On a `Log`, `steps` counts updates, in shuffled passes.
+    See `Tabular` for the other settings.
     """
 
     supports: ClassVar[frozenset[Feature]] = _Incremental.supports | {Feature.LOG}

@@ -50,7 +50,7 @@ def best(q: np.ndarray, row: int) -> float:
 
 @inlined
 def choose(q: np.ndarray, row: int, epsilon: float, u: float) -> int:
-    """An ε-greedy action, with ties broken at random; or −1 if none is allowed."""
+    """An ε-greedy action, with ties broken at random, or −1 if none is allowed."""
     least, leader, count = -1e308, 0, 0
     for a in range(0 if u < epsilon else q.shape[1]):
         leader, least = a if q[row, a] > least else leader, max(least, q[row, a])

@@ -105,6 +105,19 @@ def test_numbered_states_get_a_feature_each(kind):
     assert loss(mdp, octl.solve(mdp, kind(steps=1500, rng=0, **settings))) == pytest.approx(0)
 
 
+def test_paths_that_run_far_from_the_box_do_not_swamp_the_fit():
+    model = octl.Model(
+        lambda x, u: 1.3 * x.x + u.u,
+        states={"x": octl.Real(span=(-1, 1))},
+        controls={"u": octl.Real(-1, 1)},
+        dt=1,
+    )
+    problem = PROBLEM.replace(model=model)
+    solution = octl.solve(problem, learn.FittedQ(steps=3000, actions=11, checkpoints=2, rng=0))
+    p = solve_discrete_are([[1.3 * 0.9**0.5]], [[0.9**0.5]], 1, 1).item()
+    assert solution.value([0.8]) == pytest.approx(p * 0.64, rel=0.25)
+
+
 def test_policy_search_counts_the_final_values():
     mdp = octl.MDP(
         [[[1, 0], [1, 0]], [[0, 1], [0, 1]]], [[1, 0]] * 2, 1, horizon=1, final_values=[0, 5]
@@ -195,6 +208,7 @@ def test_mistakes_are_named(statement, method, message):
     [
         ("MountainCar-v0", learn.SemiGradientSarsa(), -160),
         ("Pendulum-v1", learn.FittedQ(angles=[(0, 1)]), -220),
+        ("MountainCar-v0", learn.FittedQ(), -160),
         ("CartPole-v1", learn.PolicyGradient(steps=40_000), 475),
     ],
 )

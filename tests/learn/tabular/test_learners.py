@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import octl
 from octl import learn
-from octl.mdp import cliff_walk, evaluate, four_by_three, garnet, inventory, sample
+from octl.mdp import cliff_walk, evaluate, four_by_three, garnet, inventory, river_swim, sample
 from tests.learn.cases import black_box, episodic_river, loss, scalar_regulator, score
 
 LEARNERS = [
@@ -109,6 +109,20 @@ def test_posterior_sampling_beats_its_published_regret_on_the_river():
         octl.solve(mdp, learn.PosteriorSampling(steps=10_000, rng=k)) for k in range(100, 106)
     ]
     assert np.mean([learn.regret(mdp, s)[1][-1] for s in solutions]) < 68.8
+
+
+@pytest.mark.parametrize("kind", [learn.CountedModel, learn.UCBVI, learn.PosteriorSampling])
+def test_a_rare_reward_far_above_the_first_guess_is_found(kind):
+    mdp = river_swim()
+    solutions = (octl.solve(mdp, kind(steps=10_000, checkpoints=1, rng=k)) for k in range(5))
+    assert all((solution.actions == 1).all() for solution in solutions)
+
+
+@pytest.mark.parametrize("kind", [learn.QLearning, learn.Sarsa, learn.SemiGradientSarsa])
+def test_a_constant_added_to_every_reward_does_not_hide_the_best_actions(kind):
+    mdp = garnet(10, 3, 3, 0.9, rng=5)
+    solution = octl.solve(mdp.replace(rewards=mdp.rewards + 1000), kind(steps=10_000, rng=0))
+    assert loss(mdp, solution.actions) < 0.05 * octl.solve(mdp).initial_value
 
 
 @pytest.mark.parametrize(
