@@ -36,6 +36,7 @@ class Row(NamedTuple):
     label: str
     on_state: bool = True
     on_control: bool = False
+    final: bool = False
 
 
 def check_step(model: Model, dt: float | None, horizon: Any) -> None:
@@ -67,9 +68,11 @@ def end_rows(problem: Problem, s: Symbols, x0: ca.SX, final: ca.SX) -> list[Row]
     states, rows = problem.model.states, []
     for i, (name, lo, hi) in enumerate(zip(states.labels, *problem.final_box, strict=True)):
         if np.isfinite(lo):
-            rows.append(Row(final[i] - s.x[i], bool(lo == hi), f"the final {name}"))
+            rows.append(Row(final[i] - s.x[i], bool(lo == hi), f"the final {name}", final=True))
         if np.isfinite(hi) and lo != hi:
-            rows.append(Row(s.x[i] - final[states.size + i], False, f"the final {name}"))
+            rows.append(
+                Row(s.x[i] - final[states.size + i], False, f"the final {name}", final=True)
+            )
     return rows + set_rows(problem.boundary, s.t, s.x, x0, s.p)
 
 

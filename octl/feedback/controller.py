@@ -12,7 +12,6 @@ from octl.core.trajectory import Trajectory
 from octl.feedback.plan import Plan
 
 if TYPE_CHECKING:
-    from octl.feedback.fallback import Fallback, Verdict
     from octl.feedback.mpc import MPC
 
 # iLQR's share of a step, beyond which IPOPT is likely to be quicker.
@@ -40,11 +39,8 @@ class Controller:
     def __init__(self, problem: Problem, window: Problem, settings: "MPC") -> None:
         from octl.feedback.planner import Planner
 
-        self._arguments, self.problem, self.settings = (
-            (problem, window, settings),
-            problem,
-            settings,
-        )
+        self._arguments = problem, window, settings
+        self.problem, self.settings = problem, settings
         self.period: float = settings.dt  # type: ignore[assignment]
         self._cold, self._warm = (
             Planner(
@@ -60,7 +56,6 @@ class Controller:
             )
             for share in (4, 1)
         )
-        self._fallbacks: dict[tuple[int, int], Fallback] = {}
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +103,9 @@ class Controller:
         )
         if not plan.failure or (settings.iterations and math.isfinite(plan.cost)):
             return plan
-        verdict = self._decide(plan)
+        # As the steps run out, the least disturbance puts an exact `final` out of reach.
+        closing = previous is not None and previous.t[-1] > self.problem.horizon - self.period / 2  # type: ignore[operator]
+        verdict = self._cold.decide(plan, closing and left > 0.5)
         # The verdict is a local one, so look elsewhere before giving up.
         again = verdict.plan.failure and previous and not self._cold.expansion.convex
         if again and not (fresh := self._cold.plan(x, **window)).failure:
@@ -137,14 +134,6 @@ class Controller:
                 return False
             x = plan.x[1]
         return True
-
-    def _decide(self, attempt: Plan) -> "Verdict":
-        from octl.feedback.fallback import Fallback
-
-        key = len(attempt.u), attempt.substeps
-        if key not in self._fallbacks:
-            self._fallbacks[key] = Fallback(self._cold.problem, self.period, *key)
-        return self._fallbacks[key].decide(attempt)
 
     def _so_far(self, x: np.ndarray, t: float) -> Trajectory:
         model = self.problem.model

@@ -50,9 +50,12 @@ def equilibrium(
     if _moving(motion, found, 1e-9).any():  # The guess may be a point of symmetry.
         other = newton(motion, z + 0.1 * free * np.cos(np.arange(len(z))), free)
         found = found if _moving(motion, other, 1e-9).any() else other
-    if free.any() and ((found < lo) | (found > hi)).any():
-        inside = _within_bounds(motion, found, free & (lo < hi), lo, hi)
-        found = found if _moving(motion, inside, 1e-9).any() else inside
+    if free.any() and unrest(model, found[:n], found[n:], t, 1e-9):
+        for seed in (found, *_scattered(z, free, lo, hi)):
+            inside = _within_bounds(motion, newton(motion, seed, free), free, lo, hi)
+            if not unrest(model, inside[:n], inside[n:], t, 1e-9):
+                found = inside
+                break
     if why := unrest(model, found[:n], found[n:], t, 1e-9):
         raise SolveError(
             f"No equilibrium was found: {why}. Pin fewer variables, or give another `guess`.", found
@@ -169,12 +172,19 @@ def _moving(function: ca.Function, z: np.ndarray, tol: float) -> np.ndarray:
     return ~(residual.ravel() <= tol * explained + 1e-14)
 
 
+def _scattered(z: np.ndarray, free: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
+    """Other guesses, on either side of z and ever further from it, within the bounds."""
+    offsets = np.random.default_rng(0).uniform(0.5, 1, (4, len(z))) * np.logspace(-1, 2, 4)[:, None]
+    seeds = z + free * np.stack([offsets, -offsets], axis=1).reshape(-1, len(z))
+    return np.where(free, np.clip(seeds, lo, hi), z)
+
+
 def _within_bounds(
     motion: ca.Function, z: np.ndarray, free: np.ndarray, lo: np.ndarray, hi: np.ndarray
 ) -> np.ndarray:
     from scipy.optimize import least_squares
 
-    z = np.clip(z, lo, hi)
+    z, free = np.where(free, np.clip(z, lo, hi), z), free & (lo < hi)
 
     def residual(values: np.ndarray) -> np.ndarray:
         z[free] = values

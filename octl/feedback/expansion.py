@@ -55,7 +55,6 @@ class Expansion:
         terminal = discount * problem.terminal_cost(s.t, s.x, x0, s.p)
         self.path = path_rows(problem, s)
         self.end = [row for row in self.path if not row.on_control]
-        self.carried = len(self.end)
         self.end += end_rows(problem, s, x0, final)
 
         jacobian, (hessian, gradient) = ca.jacobian(f, z), ca.hessian(running, z)

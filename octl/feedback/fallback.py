@@ -1,4 +1,4 @@
-"""An MPC step as a nonlinear program, for IPOPT to decide when iLQR cannot."""
+"""A plan as a nonlinear program, for IPOPT to decide when iLQR cannot."""
 
 import math
 from typing import NamedTuple
@@ -35,18 +35,19 @@ class Fallback:
         n, m = model.states.size, model.controls.size
         stepped = discretize(problem, dt, substeps=substeps)
         s = model.symbols()._replace(d=ca.SX(model.calm))
-        limits = ca.SX.sym("final", 2 * n)
+        x0, limits = ca.SX.sym("x0", n), ca.SX.sym("final", 2 * n)
         with keeping_tables():
             path = path_rows(problem, s)
-            end = [row for row in path if not row.on_control] + end_rows(problem, s, s.x, limits)
+            end = [row for row in path if not row.on_control] + end_rows(problem, s, x0, limits)
             running = ca.vertcat(
                 stepped.running_cost(*s), stepped.model.dynamics(*s), stacked(path)
             )
-            closing = ca.vertcat(problem.terminal_cost(s.t, s.x, s.x, s.p), stacked(end))
-            given, z = ca.vertcat(s.t, s.p, limits), ca.vertcat(s.x, s.u)
+            closing = ca.vertcat(problem.terminal_cost(s.t, s.x, x0, s.p), stacked(end))
+            given, z = ca.vertcat(s.t, s.p, x0, limits), ca.vertcat(s.x, s.u)
             stage, self._along = _hoisted(running, z, given)
             last, self._at_end = _hoisted(closing, s.x, given)
         self.rows = [(row, k) for k in range(steps) for row in path] + [(row, steps) for row in end]
+        self._final = np.array([row.final for row, _ in self.rows], bool)
 
         x, u = ca.MX.sym("x", n, steps), ca.MX.sym("u", m, steps)
         over, under = ca.MX.sym("over", len(self.rows)), ca.MX.sym("under", len(self.rows))
@@ -68,31 +69,38 @@ class Fallback:
             max_iterations=500,
         )
 
-    def decide(self, attempt: Plan) -> Verdict:
-        """Solve the step that `attempt` failed at, starting from it."""
+    def decide(self, attempt: Plan, lenient: bool = False) -> Verdict:
+        """Solve the step that `attempt` failed at, starting from it.
+
+        If `lenient`, and `final` alone is out of reach, the plan that comes nearest will do.
+        """
         hard = np.isinf(attempt.terms[:, MOST])
         # The least violation says whether there is a plan at all, and is a good guess if so.
         if hard.any():
-            nearest, slack = self._solve(attempt, True)
+            nearest, slack = self._solve(attempt, hard)
             if not nearest.failure and (worst := (slack * hard).max()) > 1e-6:
+                if lenient and not (near := self._solve(nearest, self._final)[0]).failure:
+                    return Verdict(near, False)
                 row, k = self.rows[(slack * hard).argmax()]
                 failure = f"at best, `{row.label}` is off by {worst:.3g} at t = {attempt.t[k]:.4g}"
                 return Verdict(nearest.replace(failure=failure), True)
-        plan = self._solve(attempt, False)[0]
+        plan = self._solve(attempt)[0]
         if plan.failure and hard.any() and not nearest.failure:
-            plan = self._solve(nearest, False)[0]
+            plan = self._solve(nearest)[0]
         return Verdict(plan, False)
 
-    def _solve(self, guess: Plan, nearest: bool) -> tuple[Plan, np.ndarray]:
-        """The best plan, or if `nearest` the one of least violation, and each row's violation."""
-        model, steps = guess.model, self.steps
+    def _solve(self, guess: Plan, eased: np.ndarray | None = None) -> tuple[Plan, np.ndarray]:
+        """The best plan, or the one that least breaks the `eased` rows; and each row's excess."""
+        model, steps, nearest = guess.model, self.steps, eased is not None
         n, controls = model.states.size, model.controls
         least, most = guess.terms[:, LEAST], guess.terms[:, MOST]
-        waived, elastic = most == 0, np.isfinite(most) | nearest
-        prices = np.isinf(most) * 1.0 if nearest else np.where(elastic, most, 0)
+        waived, elastic = most == 0, np.isfinite(most)
+        prices = np.where(elastic, most, 0)
+        if eased is not None:
+            elastic, prices = elastic | eased, 1.0 * eased
         weights = (not nearest) * np.exp(-self.problem.discount_rate * (guess.t - guess.t[0]))
-        final = final_limits(self.problem, guess.x[-1])
-        given = np.column_stack([guess.t, np.tile(np.append(model.p, final), (steps + 1, 1))])
+        shared = np.concatenate([model.p, guess.x[0], final_limits(self.problem, guess.x[-1])])
+        given = np.column_stack([guess.t, np.tile(shared, (steps + 1, 1))])
         known = [self._along.point(row) for row in given[:-1]] + [self._at_end.point(given[-1])]
         room = np.where(elastic & (prices > 0), np.inf, 0)
         free, none = np.full(steps * n, np.inf), np.zeros(len(most))

@@ -36,8 +36,9 @@ class ILQR(Method):
 
     `guess` is a solution, a trajectory, a policy, controls (steps, m), or name → a constant or
     values spread evenly over the horizon. With none, it keeps the best from `starts` guesses,
-    unless the problem is convex or the first plan comes to rest at no cost. Raises SolveError,
-    whose `last` is the trajectory reached, if none has converged within `iterations`.
+    unless the problem is convex or the first plan comes to rest at no cost. If 500 iterations do
+    not converge, it goes on from IPOPT's answer. Raises SolveError, whose `last` is the trajectory
+    reached, if no start has converged within `iterations`.
     """
 
     dt: float | None = None

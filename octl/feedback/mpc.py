@@ -28,6 +28,7 @@ class MPC(Method):
     "lqr" for the Riccati cost about the cheapest equilibrium; by default the problem's own. It
     must end in `terminal_set`, comparisons of `t, x, p`. Plans never run past a finite horizon,
     and those that reach it meet `final` and pay the problem's own terminal cost, if it has one.
+    Should `final` slip out of reach after that, they come as near to it as they can.
 
     Constraints hold at the steps, and where possible between them. With `soft`, any that involves
     a state may be broken, at that price for each unit at each step. A step is solved to `tol` by

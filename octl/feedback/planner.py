@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,9 +19,14 @@ from octl.feedback.passes import Stepping
 from octl.feedback.plan import Plan
 from octl.feedback.refinement import integration_error, overshoots, refined
 
+if TYPE_CHECKING:
+    from octl.feedback.fallback import Fallback, Verdict
+
 _MOST_SUBSTEPS, _FEW_CHECKS = 1024, 8
 # A further start gets this many iterations to beat the best so far.
 _TRIAL_ITERATIONS = 100
+# After this many, iLQR is crawling, as it does along a bang-bang control, and IPOPT is quicker.
+_PATIENCE = 500
 # The stages' times and weights, for a continuous model and for one that already steps.
 _RK4 = np.array([sum(row) for row in RK4.a], float), np.array(RK4.b)
 _MAP = np.zeros(1), np.ones(1)
@@ -59,9 +64,10 @@ class Planner:
             most = soft if soft and row.on_state else math.inf
             limits[[MULTIPLIER, LEAST, MOST]] = 0, -most if row.equality else 0, most
         self._waived = self._limits.copy()
-        own = len(problem.boundary.labels) if problem.boundary else 0
-        self._waived[len(e.path) + e.carried : len(self._limits) - own, LEAST:BASE] = 0
+        self._waived[np.array([row.final for row in e.path + e.end], bool), LEAST:BASE] = 0
         self._given = [i for i, row in enumerate(e.path) if not row.on_control]
+        self._fallbacks: dict[tuple[int, int], Fallback] = {}
+        self._in_vain = False  # Whether IPOPT has failed at the plan in hand, too.
 
     def plan(
         self,
@@ -78,7 +84,7 @@ class Planner:
         `guess` is anything that `ILQR` takes, or an earlier `Plan`, which is moved on to `t`.
         `params` changes some parameters for this plan, and `final=False` waives `final`.
         """
-        problem, model = self.problem, self.problem.model
+        problem, model, self._in_vain = self.problem, self.problem.model, False
         model = model.replace(params=params) if params else model
         if start is None:
             start = problem.start
@@ -96,6 +102,8 @@ class Planner:
         if guess is not None or self.starts == 1 or self.expansion.convex:
             return best
         for k in range(1, 1 if self._comes_to_rest(best, first) else self.starts):
+            if best.failure and self._in_vain and not best.terms.size:
+                break  # With no constraint to be trapped by, the fault is not in the start.
             rival = self._cold(*task, None, k)
             if not best.failure and math.isfinite(rival.merit):
                 rival.solve(1e3 * self.tol, min(self.iterations, _TRIAL_ITERATIONS), False)
@@ -121,7 +129,7 @@ class Planner:
         failure = "the model or the cost is not finite along the guess"
         first, sound = descent.stepping.substeps, None
         while math.isfinite(descent.merit):
-            failure = descent.solve(self.tol, self.iterations, self.expansion.convex)
+            descent, failure = self._solved(descent, model, times)
             if self.substeps or (failure and (sound or len(descent.history) >= self.iterations)):
                 break
             s, error = descent.stepping, integration_error(descent) / self.accuracy
@@ -144,10 +152,39 @@ class Planner:
             descent, failure = sound, ""
         if failure and descent.history:
             failure += self._worst(descent)
-        descent.finish()
-        found = descent.x, descent.u, descent.gains, descent.cost, np.array(descent.history)
-        kept = descent.path, descent.terms, descent.stepping.reach
-        return Plan(model, times, *found, failure, *kept)
+        return _as_plan(descent, model, times, failure)
+
+    def _solved(self, descent: Descent, model: Model, times: np.ndarray) -> tuple[Descent, str]:
+        """Iterate to a minimum, from IPOPT's answer if iLQR alone makes no headway."""
+        limit, convex = (
+            min(len(descent.history) + _PATIENCE, self.iterations),
+            self.expansion.convex,
+        )
+        failure = descent.solve(self.tol, limit, convex)
+        if len(descent.history) < limit or not failure or limit == self.iterations:
+            return descent, failure
+        if self._in_vain:
+            return descent, descent.solve(self.tol, self.iterations, convex)
+        s = descent.stepping
+        coarse = refined(descent, s.substeps, 1)
+        attempt = _as_plan(coarse, model, times, failure)
+        plan = self.decide(attempt).plan
+        self._in_vain = bool(plan.failure)
+        if not plan.failure:
+            coarse.x[:], coarse.u[:], coarse.terms = plan.x, plan.u, plan.terms
+            coarse.find_gains()
+            if math.isfinite((rescued := refined(coarse, s.substeps, s.checks)).merit):
+                descent = rescued
+        return descent, descent.solve(self.tol, self.iterations, convex)
+
+    def decide(self, attempt: Plan, lenient: bool = False) -> "Verdict":
+        """IPOPT's answer to the task that `attempt` failed at."""
+        from octl.feedback.fallback import Fallback
+
+        key = len(attempt.u), attempt.substeps
+        if key not in self._fallbacks:
+            self._fallbacks[key] = Fallback(self.problem, self.dt, *key)
+        return self._fallbacks[key].decide(attempt, lenient)
 
     def _cold(
         self,
@@ -239,6 +276,13 @@ class Planner:
         check = min(i // s.rows if s.rows else math.inf, len(descent.u) * s.checks)
         label, time = (e.path + e.end)[descent.kinds[i]].label, s.t + check * s.dt / s.checks
         return f": `{label}` is off by {residuals[i]:.3g} at t = {time:.4g}"
+
+
+def _as_plan(descent: Descent, model: Model, times: np.ndarray, failure: str) -> Plan:
+    descent.finish()
+    found = descent.x, descent.u, descent.gains, descent.cost, np.array(descent.history)
+    kept = descent.path, descent.terms, descent.stepping.reach
+    return Plan(model, times, *found, failure, *kept)
 
 
 def _set_penalties(descent: Descent, effort: float) -> None:

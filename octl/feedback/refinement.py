@@ -44,11 +44,11 @@ def overshoots(descent: Descent, expansion: Expansion, tol: float) -> bool:
 
 
 def refined(descent: Descent, substeps: int, checks: int) -> Descent:
-    """The same solve, carried on with more substeps and checks."""
+    """The same solve, carried on with other numbers of substeps and checks."""
     other, s, steps = _probe(descent, substeps, checks), descent.stepping, len(descent.u)
     along, end = np.split(descent.terms[:, MULTIPLIER], [steps * s.checks * s.rows])
-    spread = np.zeros((steps, checks, s.rows))
-    spread[:, :: checks // s.checks] = along.reshape(steps, s.checks, s.rows)
+    spread, shared = np.zeros((steps, checks, s.rows)), min(checks, s.checks)
+    spread[:, :: checks // shared] = along.reshape(steps, shared, s.checks // shared, s.rows).sum(2)
     other.terms[:, MULTIPLIER] = np.append(spread, end)
     for column in (PENALTY, BASE):
         other.terms[:, column] = descent.largest(descent.terms[:, column])[other.kinds]

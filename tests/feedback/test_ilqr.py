@@ -161,3 +161,20 @@ def test_failure_is_explained_and_carries_the_last_iterate():
 def test_wrong_statements_are_refused(problem, method, message):
     with pytest.raises(octl.ModelError, match=message):
         solve(problem, method)
+
+
+@pytest.mark.parametrize(
+    ("force", "weights", "effort"), [(np.inf, [5, 1, 5, 1], 5e-3), (8, [1e-2, 1e-3, 1, 1e-3], 1e-3)]
+)
+def test_a_long_swing_up_on_which_ilqr_crawls_still_converges(force, weights, effort):
+    model = octl.systems.cart_pole(cart_mass=4, pole_mass=1, length=1, max_force=force).model
+    problem = Problem(
+        model,
+        running_cost=lambda x, u: x @ np.diag(weights) @ x + effort * u.force**2,
+        terminal_cost=lambda x: 1e3 * (x @ x),
+        horizon=10,
+        initial=[0, 0, np.pi, 0],
+    )
+    plan = solve(problem, ILQR(0.1, substeps=2))
+    best = solve(octl.discretize(problem, 0.1, substeps=2), octl.Collocation(guess=plan))
+    assert plan.cost == pytest.approx(best.cost, rel=1e-5)

@@ -46,6 +46,21 @@ def test_equilibria_are_found_near_the_guess_and_within_the_bounds():
     assert (a - b, b >= 0) == (pytest.approx(1), True)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_of_two_mirrored_equilibria_the_one_within_the_bounds_is_found(sign):
+    magnet = octl.Model(
+        lambda x, u: (x.v, 9.81 - 5e-4 * (x.i / x.z) ** 2, (u.volts - 10 * x.i) / 0.4),
+        states=["z", "v", "i"],
+        controls={"volts": tuple(sorted([0, 24 * sign]))},
+    )
+    assert octl.equilibrium(magnet, z=0.006)["i"] == pytest.approx(sign * 0.006 * 19620**0.5)
+
+
+def test_a_pinned_value_is_never_moved_into_its_bounds():
+    with pytest.raises(octl.SolveError, match="`tau` outside its bounds"):
+        octl.equilibrium(pendulum(3), tau=5)
+
+
 @pytest.mark.parametrize(
     ("pinned", "message"),
     [({"omega": 1}, "`theta` changes by 1 a second"), ({"theta": 1}, "`tau` outside its bounds")],

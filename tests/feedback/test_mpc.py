@@ -147,3 +147,15 @@ def test_a_bound_is_kept_between_the_steps_of_a_continuous_model():
     run = octl.simulate(problem, solve(problem, MPC(0.2, 10)).policy, duration=3)
     assert run.status == "ok"
     assert run["x"][-1] == pytest.approx(0, abs=1e-3)
+
+
+def test_a_final_state_that_slips_out_of_reach_is_neared_and_judged():
+    model = slider(a=Real(-2, 2))
+    problem = Problem(model, running_cost=lambda u: u @ u, horizon=3, initial=[1, 0], final=[0, 0])
+    solution = solve(problem, MPC(0.25, 12))
+    weak = model.replace(dynamics=lambda x, u: (x.v, 0.8 * u.a))
+    run = octl.simulate(problem, solution.policy, plant=weak)
+    assert run.status == "missed"
+    np.testing.assert_allclose(run.x[-1], 0, atol=0.1)
+    with pytest.raises(InfeasibleError, match="the final"):
+        octl.simulate(problem, solution.policy, initial=[9, 0])
