@@ -168,6 +168,10 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ),
     np.sinc: lambda a: _each(lambda v: ca.if_else(v == 0, 1, ca.sin(math.pi * v) / math.pi / v), a),
     np.empty_like: lambda a: np.zeros(as_items(a).shape),
+    # A variable of size 1 is a scalar, which NumPy would refuse to join.
+    np.concatenate: lambda parts, axis=0: np.concatenate(
+        [np.atleast_1d(as_items(part)) for part in parts], axis
+    ),
     np.clip: _clip,
     np.dot: _dot,
     np.interp: _interp,

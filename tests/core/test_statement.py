@@ -159,3 +159,13 @@ def test_replace_and_pickle_keep_the_meaning():
         model.replace(params={"mass": 1})
     with pytest.raises(TypeError):
         model.params["m"] = 1
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_variable_of_any_size_can_be_joined(size):
+    model = octl.Model(
+        lambda x, u: np.diff(np.concatenate([x.q, u])),
+        states={"q": octl.Real(size=size)},
+        controls=["end"],
+    )
+    assert model(np.arange(size), [9]).tolist() == [1] * (size - 1) + [10 - size]
