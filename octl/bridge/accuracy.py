@@ -13,6 +13,7 @@ from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.method import solve
 from octl.core.policy import Value
+from octl.core.simulate import simulate
 from octl.mdp import Planner
 
 if TYPE_CHECKING:
@@ -20,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class Accuracy(Frozen):
-    """The estimated absolute error at each node, its `mean`, and where the edge matters."""
+    """The estimated absolute error at each node, one figure for all, and where the edge matters."""
 
     errors: np.ndarray
-    mean: float
+    overall: float
     edge_dependent: np.ndarray
 
 
@@ -86,7 +87,29 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
     ratio = float(np.clip(ratio, 1.3, 2.8))
     refining = np.where(np.isnan(refining), _mean(refining, counted), refining)
     errors = np.nan_to_num(gap(solution.values, default)) + refining / (ratio - 1) + widening
-    return Accuracy(np.where(finite, errors, np.nan), _mean(errors, counted), edge_dependent)
+    overall = max(_mean(errors, counted), _at_start(solution, errors))
+    return Accuracy(np.where(finite, errors, np.nan), overall, edge_dependent)
+
+
+def _at_start(solution: "BridgeSolution", errors: np.ndarray) -> float:
+    """The error at the problem's start, or 0 if it has none on the grid.
+
+    Every grid in reach may blur the same detail, and so agree on a wrong value. The policy's real
+    cost shows that.
+    """
+    problem, (start, end) = solution.problem, solution.problem.initial_box
+    if (start != end).any() or not solution.grid.contains(start):
+        return 0.0
+    if not math.isfinite(value := float(solution.value(start))):
+        return 0.0
+    mapped = float(Value.on_grid(solution.grid, np.nan_to_num(errors, posinf=0))(start))
+    if problem.model.noise is not None or solution.iterations is None:
+        return mapped
+    surprise = simulate(problem, solution.policy, paths=False).cost - value
+    if problem.horizon == math.inf and not problem.discount_rate:
+        # A policy that settles a fraction of a cell from the goal pays a little for ever.
+        surprise = min(surprise, 0)
+    return max(mapped, abs(surprise)) if math.isfinite(surprise) else mapped
 
 
 def _mean(values: np.ndarray, where: np.ndarray) -> float:

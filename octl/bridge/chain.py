@@ -97,7 +97,9 @@ class Chain:
         actions: Any,
         dt: float | None,
         weights: str | None,
+        *,
         may_adapt: bool = False,
+        frugal: bool = False,
     ) -> None:
         self.rules, self.grid, self.dt = rules, rules.grid, step_for(rules, dt)
         self.weights = weights or ("linear" if self.grid.ndim < 4 else "simplex")
@@ -106,12 +108,12 @@ class Chain:
         corners = len(self._share(self.grid, ca.SX.sym("x", self.grid.ndim)))
         self.width = self.step.branches * corners
         room, controls = _BUDGET / (self.grid.size * self.width), rules.model.controls.size
-        self.actions = actions_for(rules, actions, max(room, _FEWEST_ACTIONS))
+        self.actions = actions_for(rules, actions, max(room, _FEWEST_ACTIONS), frugal=frugal)
         large = controls > 1 or self.grid.ndim > 2 or len(self.actions) > room / 3
         #: Whether the solver will bring each node's own controls, so that few will do to start.
         self.adaptive = may_adapt and actions is None and controls > 0 and large
         if self.adaptive:
-            self.actions = actions_for(rules, None, min(room / 4, _FEWEST_ACTIONS))
+            self.actions = actions_for(rules, None, min(room / 4, _FEWEST_ACTIONS), frugal=True)
         #: Whether the actions stand for a continuum, and so may be moved onto constraints.
         self.sampled = actions is None or np.isscalar(actions)
         horizon = rules.probe.horizon
@@ -189,7 +191,7 @@ class Chain:
     @cached_property
     def _resting(self) -> np.ndarray | bool:
         rules = self.rules
-        if not self.endless:
+        if rules.problem.horizon != math.inf:
             return False
         return resting_nodes(
             rules, actions_for(rules, None, 49) if self.adaptive else self.actions
@@ -209,6 +211,10 @@ class Chain:
         for chance, goes_on, state in outcome.branches:
             nodes, shares = zip(*self._share(self.grid, state), strict=True)
             weights = ca.vcat(shares)
+            if self.step.discount == 1:
+                # Rounding must not turn standing still into a free drift that arrives in the end.
+                weights = ca.if_else(weights > 1e-9, weights, 0)
+                weights /= ca.sum1(weights)
             if rules.feasible:
                 # Infeasible nodes have no say, unless there are no others.
                 kept = weights * ca.vcat([self._feasible[node] for node in nodes])

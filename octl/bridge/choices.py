@@ -9,6 +9,7 @@ from octl.core.checks import numbers, positive, whole
 from octl.core.errors import ModelError
 from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
+from octl.core.grid_step import LONGEST_STEP
 from octl.core.problem import Problem
 from octl.core.timescale import typical
 
@@ -71,7 +72,7 @@ def _balanced_step(rules: GridRules) -> float:
         step = min(step, 6 * time / cells)
     # However coarse the grid, a held control must not let an unstable motion run away.
     growth = np.linalg.eigvals(rules.probe.slopes(rules.controls.rest)).real.max(axis=-1)
-    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.7)
+    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.7, 2 * rules.stiffness / LONGEST_STEP)
 
 
 def _time_scale(rules: GridRules) -> float:
@@ -106,12 +107,22 @@ def _fineness(grid: Grid) -> float:
     return float(np.exp(np.log((grid.hi - grid.lo) / grid.spacing).mean()))
 
 
-def actions_for(rules: GridRules, actions: Any = None, most: float = math.inf) -> np.ndarray:
-    """(count, controls): the user's `actions` checked, or by default no more than `most`."""
+def actions_for(
+    rules: GridRules, actions: Any = None, most: float = math.inf, *, frugal: bool = False
+) -> np.ndarray:
+    """(count, controls): the user's `actions` checked, or by default no more than `most`.
+
+    A learner has to try every action, so it gets a `frugal` default.
+    """
     controls, space = rules.controls, rules.model.controls
     if actions is None:
         per_root = np.where(space.periodic, 1.2, np.maximum(0.16 * controls.stretch, 0.3))
-        counts = np.maximum(per_root * _fineness(rules.grid) ** (2 / 3), 9)
+        cells = _fineness(rules.grid)
+        counts = np.maximum(per_root * cells ** (2 / 3), 9)
+        if space.size == 1 and not frugal:
+            # The cost may hide how finely a control must be set, so take what is affordable.
+            ample = 201 if rules.grid.ndim == 1 else 25 if rules.model.dt is None else 75
+            counts = np.maximum(counts, min(cells + 1, ample))
         counts *= min(1, most / counts.prod()) ** (1 / max(space.size, 1))
         return controls.samples((2 * np.maximum((counts - 0.5) // 2, 1) + 1).astype(int).tolist())
     if np.isscalar(actions):

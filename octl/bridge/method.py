@@ -94,7 +94,7 @@ class Bridge(Method):
         between = chain.dt if len(layers) > 1 else None
         value = rules.value(layers, between)
         if sweep.planned:
-            policy = _greedy_policy(chain, value)
+            policy = _greedy_policy(chain, value, sweep.controls)
             if (lost := hopeless(sweep)).any():
                 layers = np.where(lost.reshape(layers.shape), np.inf, layers)
                 value = rules.value(layers, between)
@@ -126,7 +126,9 @@ class Bridge(Method):
         planned, free = isinstance(self.method, Planner), self.actions is None
         guess = self.start
         for _ in range(_ATTEMPTS):
-            chain = Chain(rules, self.actions, self.dt, self.weights, may_adapt=planned)
+            chain = Chain(
+                rules, self.actions, self.dt, self.weights, may_adapt=planned, frugal=not planned
+            )
             guess = guess or (self._coarse_value(rules) if chain.adaptive else None)
             start = guess(self.grid.nodes, outside="clip").ravel() if guess else None
             try:
@@ -159,12 +161,14 @@ class Bridge(Method):
         return None
 
 
-def _greedy_policy(chain: Chain, value: Value) -> Policy:
+def _greedy_policy(chain: Chain, value: Value, controls: np.ndarray) -> Policy:
     # A control that looks more often answers noise better, and lands on a target.
     often = chain.rules.reflects or chain.rules.target
     period = chain.dt / 4 if often and chain.step.continuous and not chain.steps else chain.dt
-    listed = None if chain.sampled else chain.actions
-    return lookahead(chain.rules, value, chain.step, period=period, actions=listed)
+    if not chain.sampled:
+        return lookahead(chain.rules, value, chain.step, period=period, actions=chain.actions)
+    hint = _nearest_node_policy(chain, controls)
+    return lookahead(chain.rules, value, chain.step, period=period, hint=hint)
 
 
 def _nearest_node_policy(chain: Chain, controls: np.ndarray) -> Policy:

@@ -50,13 +50,14 @@ class BridgeSolution(Solution):
 
     @property
     def error(self) -> float | None:
-        """An estimate of the mean absolute error of `values` against the continuous problem.
+        """An estimate of the absolute error of the values against the continuous problem.
 
-        It is found on first use, from coarser and wider grids. The mean leaves out infinite
-        values, and `edge_dependent` nodes in the outer half of the box. None if the grid is too
-        coarse to tell.
+        It is the mean over the nodes, or the error at the problem's start if that is larger. It is
+        found on first use, from coarser and wider grids and a run of the policy. The mean leaves
+        out infinite values, and `edge_dependent` nodes in the outer half of the box. None if the
+        grid is too coarse to tell.
         """
-        return self._accuracy.mean if self._accuracy else None
+        return self._accuracy.overall if self._accuracy else None
 
     @property
     def errors(self) -> np.ndarray | None:

@@ -10,7 +10,8 @@ from octl.core.errors import SolveError
 from octl.core.lookahead import lookahead
 from octl.core.method import Method, solve
 from octl.core.progress import progress
-from octl.mdp import MDP, ModifiedPolicyIteration, Planner
+from octl.mdp import MDP, ModifiedPolicyIteration, Planner, evaluate
+from octl.mdp.iteration import DEFAULT_TOL
 
 # Adapting the actions stops when a round lowers the mean value by less than this share of it.
 _SETTLED, _MOST_ROUNDS = 3e-3, 100
@@ -35,11 +36,15 @@ class Sweep:
         if self.planned and chain.steps and (chain.varying or chain.adaptive):
             self._backwards(chain.steps)
             return
-        if chain.adaptive and start is not None:
+        # With no discount, one action a node may well never arrive, and so prefer the charge.
+        if chain.adaptive and start is not None and chain.step.discount < 1:
             self._offer(np.tile(self._idle, (len(start), 1)), start)
         else:
-            self._solve(chain.mdp(), start)
-            self.costs = -_by_time(self.answer, "values")
+            self._solve(mdp := chain.mdp(), start)
+            # A search over policies learns no values, so its policy's own stand in.
+            searched = self.answer.values is None
+            values = evaluate(mdp, self.answer) if searched else _by_time(self.answer, "values")
+            self.costs = -np.atleast_2d(values)
             self.controls = self.controls_of(self.answer)
         if chain.adaptive:
             self._adapt()
@@ -81,6 +86,8 @@ class Sweep:
 
     def _solve(self, mdp: MDP, start: np.ndarray | None = None) -> None:
         method = self._method
+        if isinstance(method, Planner) and method.tol == DEFAULT_TOL:
+            method = method.replace(tol=None)  # The same, unless costs are too large to hold it.
         if self.planned and start is not None:
             method = method.replace(start=-np.where(np.isfinite(start), start, self.rules.charge))
         self.answer = solve(mdp, method)
@@ -109,9 +116,10 @@ class Sweep:
         for _ in progress("Bridge", range(_MOST_ROUNDS)):
             self._offer(self.controls[0], before := self.costs[0])
             now, before = (np.minimum(v, self.rules.charge) for v in (self.costs[0], before))
-            # Each node counts by its own size, so that the charge at the edge does not decide.
+            # Each node counts by its own size, and those that pay the charge do not count.
             sizes = np.abs(now) + np.quantile(np.abs(now), 0.1) + 1e-300
-            if np.mean((before - now) / sizes) <= _SETTLED:
+            counted = (now < 0.9 * self.rules.charge) & ~self.chain.stopped
+            if ((before - now) / sizes)[counted].sum() <= _SETTLED * counted.sum():
                 return
         raise SolveError(f"The actions had not settled after {_MOST_ROUNDS} rounds.", self.costs)
 

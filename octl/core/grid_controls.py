@@ -191,15 +191,19 @@ class ControlSet:
         pace = max((fastest / probe.width).max(), 1 / probe.horizon, probe.problem.discount_rate)
         stake = np.ptp(base.cost) + np.ptp(probe.terminal_costs) * (pace or 1)
         stake = stake or abs(base.cost.mean())
-        cheap = []
+        cheap, bounded = [], np.isfinite([self.lo[j], self.hi[j]]).all()
         for sign, ends in ((-1, self.lo), (1, self.hi)):
             sizes = np.minimum(_SIZES, abs(ends[j] - self.rest[j]))
             rates = probe.rates(self._along(j, self.rest[j] + sign * sizes))
             extra = (rates.cost - base.cost).mean(axis=1)
-            cheap.append(_first(sizes, extra > _CHEAP * stake) if stake else math.inf)
+            costly = (extra > _CHEAP * stake) & (stake > 0)
+            # Each size is a third more than the last. Only a cost that grows faster than that
+            # draws the best controls towards `rest`.
+            k = min(costly.argmax(), len(sizes) - 2)
+            curved = extra[k + 1] * sizes[k] > 1.1 * extra[k] * sizes[k + 1]
+            cheap.append(_first(sizes, costly) if curved or not bounded else math.inf)
             if math.isfinite(ends[j]):
                 continue
-            # Each size is a third more than the last, so this fall is faster than linear.
             if extra[-1] < 1.4 * extra[-2] < 0:
                 raise ModelError(
                     f"The cost falls ever faster as the control `{self.space.labels[j]}` grows, so "
@@ -210,7 +214,12 @@ class ControlSet:
             strong = _first(sizes, (push >= 2 * fastest + probe.width * (pace or 1)).any(axis=1))
             shaken = (rates.variance - base.variance).mean(axis=1) >= probe.width**2 * (pace or 1)
             dear = _first(sizes, np.abs(extra) > _DEAREST * stake)
-            if math.isinf(dear) and math.isfinite(strong) and not shaken.any():
+            if extra[-1] < 0 and math.isfinite(strong):
+                # More of it pays, as with consumption, so only its effect can limit it.
+                dear, cheap[-1] = strong, math.inf
+            # A discrete-time model gains nothing from a control that overshoots within a step.
+            free = math.isinf(dear) and not shaken.any() and self._model.dt is None
+            if free and math.isfinite(strong):
                 name = self.space.labels[j]
                 raise ModelError(
                     f"The control `{name}` has no bounds and costs nothing, so more of it is "

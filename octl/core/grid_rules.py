@@ -66,7 +66,7 @@ class GridRules:
     def widen(self, ends: np.ndarray) -> None:
         """Widen the controls at `ends`, as `ControlSet.widened` does, and rescale the rest."""
         self.controls = self.controls.widened(ends)
-        for name in ("rates", "paces", "charge"):
+        for name in ("rates", "paces", "stiffness", "charge"):
             vars(self).pop(name, None)
 
     def numbers(self, values: Any) -> ca.SX:
@@ -90,6 +90,13 @@ class GridRules:
         """For each axis, how many times a second it is crossed, at typical speeds."""
         width, (drift, variance, _) = self.probe.width, self.rates
         return np.abs(drift).max(axis=0).mean(axis=0) / width + variance.mean((0, 1)) / width**2
+
+    @cached_property
+    def stiffness(self) -> float:
+        """The rate of the fastest mode, nearly anywhere on the grid."""
+        controls = self.controls
+        slopes = self.probe.slopes(np.array([controls.lo, controls.rest, controls.hi]))
+        return float(np.quantile(np.abs(np.linalg.eigvals(slopes)).max(axis=-1), 0.99))
 
     @property
     def crossing_time(self) -> float:

@@ -8,10 +8,13 @@ import casadi as ca
 import numpy as np
 
 from octl.core.discretize import discretize
+from octl.core.errors import ModelError
 from octl.core.grid_rules import GridRules
 from octl.core.variables import Free
 
 _MOST_BRANCHES = 32
+#: The longest step, in units of the fastest mode's time. RK4 takes a substep for every two.
+LONGEST_STEP = 512
 
 
 class Branch(NamedTuple):
@@ -45,7 +48,7 @@ class GridStep:
     The target and the constraints are checked about once a cell, so that a long step neither
     jumps a wall nor overshoots the target. Noise becomes a few branches with its mean and
     covariance. A discrete-time model is checked at its steps only. Without `edges`, a path may
-    leave the grid.
+    leave the grid. Raises ModelError if the model is too stiff for `dt`.
     """
 
     def __init__(self, rules: GridRules, dt: float, *, edges: bool = True) -> None:
@@ -53,16 +56,19 @@ class GridStep:
         self.rules, self.dt, model = rules, dt, rules.model
         self.discount = math.exp(-rules.problem.discount_rate * dt)
         self.continuous = model.dt is None
-        substeps, self._checks = 1, 1
+        self._substeps, self._checks = 1, 1
         if self.continuous:
-            controls = rules.controls
-            slopes = rules.probe.slopes(np.array([controls.lo, controls.rest, controls.hi]))
-            stiffest = np.quantile(np.abs(np.linalg.eigvals(slopes)).max(axis=-1), 0.99)
-            substeps = int(np.clip(math.ceil(dt * stiffest), 1, 32))
+            if (length := dt * rules.stiffness) > LONGEST_STEP:
+                raise ModelError(
+                    f"The model's fastest mode takes {1 / rules.stiffness:.3g} s, too little for a "
+                    f"step of dt = {dt:g}. Use dt ≤ {dt * LONGEST_STEP / length:.2g}, or replace "
+                    "the fast state by the value at which it settles."
+                )
+            self._substeps = math.ceil(max(1, min(length, 32), length / 2))
             cells = np.quantile((np.abs(rules.rates.drift) / rules.grid.spacing).max(-1), 0.9) * dt
             self._checks = int(np.clip(math.ceil(cells), 2, 32))
         # A free horizon spares `dt` from having to divide a fixed one.
-        self.stepped = discretize(rules.problem.replace(horizon=Free()), dt, substeps=substeps)
+        self._substep = discretize(rules.problem.replace(horizon=Free()), dt / self._substeps)
         self._chances, self._draws = self._quadrature()
 
     @property
@@ -76,14 +82,13 @@ class GridStep:
 
         A `draw` of N(0, I), one for each source of noise, takes the place of the branches.
         """
-        rules, grid, stepped = self.rules, self.rules.grid, self.stepped.model
+        rules, grid, stepped = self.rules, self.rules.grid, self._substep.model
         at = t, x, u, p, stepped.calm
-        mean, running = stepped.dynamics(*at), self.stepped.running_cost(*at)
+        mean, running, bend = self._hold(t, x, u, p)
         ends, chances = [mean], list(self._chances) if draw is None else [1]
         if stepped.noise:
-            sigma = ca.reshape(stepped.noise(*at), -1, grid.ndim).T
+            sigma = math.sqrt(self._substeps) * ca.reshape(stepped.noise(*at), -1, grid.ndim).T
             ends = [mean + sigma @ ca.SX(d) for d in (self._draws if draw is None else [draw])]
-        bend = mean - x - self.dt * rules.model.dynamics(*at) if self.continuous else 0 * x
         paths = [self._follow(t, x, end, bend, p) for end in ends]
         shares = [path.share for path in paths]
         if len(paths) > 1 and self.continuous and rules.target:
@@ -114,6 +119,28 @@ class GridStep:
         if rules.feasible:
             miss += ca.fmax(-rules.feasible(t + self.dt, mean, p), 0)
         return Outcome(cost, branches, lost, ca.if_else(possible, miss, np.inf))
+
+    def _hold(self, t: Any, x: ca.SX, u: ca.SX, p: ca.SX) -> tuple[ca.SX, ca.SX, ca.SX]:
+        """With no noise: the end, the cost, and the s² term of a parabola near the path."""
+        model, count = self.rules.model, self._substeps
+        path, cost = [x], ca.SX(0)
+        for k in range(count):
+            at = t + k / count * self.dt, path[-1], u, p, model.calm
+            cost += self.discount ** (k / count) * self._substep.running_cost(*at)
+            path.append(self._substep.model.dynamics(*at))
+        moved = path[-1] - x
+        if not self.continuous:
+            return path[-1], cost, 0 * x
+        if count == 1:
+            return path[-1], cost, moved - self.dt * model.dynamics(t, x, u, p, model.calm)
+        # A fast mode's first slope says nothing of the rest, so go through a point midway.
+        share = count // 2 / count
+        bend = (x + share * moved - path[count // 2]) / (share * (1 - share))
+        # Where the substeps never turn back, neither may the parabola.
+        strides = ca.hcat(path[1:]) - ca.hcat(path[:-1])
+        onward = ca.sum2(ca.fabs(strides)) <= 1.001 * ca.fabs(moved)
+        steady = ca.fmin(ca.fmax(bend, -ca.fabs(moved)), ca.fabs(moved))
+        return path[-1], cost, ca.if_else(onward, steady, bend) if count > 2 else bend
 
     def _shaking(self, t: Any, mean: ca.SX, end: ca.SX, u: ca.SX, p: ca.SX) -> ca.SX:
         """What noise adds to the cost within the step, by the trapezium rule."""
@@ -160,7 +187,7 @@ class GridStep:
 
     def _quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Chances and draws that stand for N(0, I). Two for each source come in opposite pairs."""
-        noise = self.stepped.model.noise
+        noise = self._substep.model.noise
         if noise is None:
             return np.ones(1), np.zeros((1, 0))
         n, function = self.rules.grid.ndim, noise.formula.function
@@ -170,6 +197,11 @@ class GridStep:
         if not self.continuous:
             # The model's own step stays as long on a finer grid, so the law itself must sharpen.
             spread = np.sqrt(self.rules.rates.variance.mean(axis=(0, 1)) * self.dt)
+            if n == count == 1 and spread[0] > 2 * self.rules.grid.spacing[0]:
+                # Even points follow a kink in the cost better than Gauss–Hermite's.
+                draws = np.linspace(-4.5, 4.5, _MOST_BRANCHES - 1)
+                chances = np.exp(-(draws**2) / 2)
+                return chances / chances.sum(), draws[:, None] @ sources
             wanted = 3 + 2 * round((spread / self.rules.grid.spacing).max() / 2)
             if (order := min(wanted, 15, int(_MOST_BRANCHES ** (1 / count)))) >= 3:
                 nodes, weights = np.polynomial.hermite_e.hermegauss(order)

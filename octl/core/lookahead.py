@@ -19,6 +19,7 @@ def lookahead(
     *,
     period: float | None = None,
     actions: np.ndarray | None = None,
+    hint: Policy | None = None,
 ) -> Policy:
     """The policy that minimises the cost of holding u for `dt`, plus e^(−ρ dt) value(x′, t + dt).
 
@@ -26,6 +27,7 @@ def lookahead(
     it takes one and not their average. Given `actions`, (count, controls), it picks among those
     alone. Exact ties go to the control nearest the cheapest. Where every control leaves the grid
     or breaks a constraint, it takes the one that does so least. `period` is the policy's own.
+    The control of `hint` is tried too, since the lattice can miss a narrow optimum.
     """
     model, controls = rules.model, rules.controls
     t, x, *_ = model.symbols()
@@ -39,6 +41,8 @@ def lookahead(
     best, least = rules.numbers(samples[0]), ca.SX(np.inf)
     for sample in ca.vertsplit(rules.numbers(samples), max(model.controls.size, 1)):
         best, least, _ = attempt(t, x, sample, best, least)
+    if hint is not None:
+        best, least, _ = attempt(t, x, hint.formula(t, x), best, least)
     if actions is None:
         grading = map(rules.numbers, (controls.rest, controls.scale, controls.stretch))
         gaps = controls.gaps(best, counts, *grading)
