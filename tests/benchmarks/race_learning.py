@@ -73,10 +73,12 @@ def smpybandits_run(rule, seed):
     np.random.seed(seed)  # noqa: NPY002
     policy = {"UCB1": Policies.UCB, "Thompson": Policies.Thompson}[rule](len(MEANS))
     policy.startGame()
+    means, pulls = MEANS.tolist(), [0] * len(MEANS)
     for chance in np.random.default_rng(seed).random(PULLS).tolist():
         arm = policy.choice()
-        policy.getReward(arm, int(chance < MEANS[arm]))
-    return policy.pulls @ (MEANS.max() - MEANS)
+        policy.getReward(arm, int(chance < means[arm]))
+        pulls[arm] += 1
+    return (MEANS.max() - MEANS) @ pulls
 
 
 def smpybandits(rule, runs):
@@ -85,8 +87,11 @@ def smpybandits(rule, runs):
         import SMPyBandits.Policies  # noqa: F401
 
     def work():
-        with get_context("fork").Pool(int(os.environ.get("OCTL_THREADS", 1))) as pool:
-            return np.mean(pool.starmap(smpybandits_run, [(rule, seed) for seed in range(runs)]))
+        games = [(rule, seed) for seed in range(runs)]
+        if (cores := int(os.environ.get("OCTL_THREADS", 1))) == 1:
+            return np.mean([smpybandits_run(*game) for game in games])
+        with get_context("fork").Pool(cores) as pool:
+            return np.mean(pool.starmap(smpybandits_run, games))
 
     return work, lambda regret: abs(regret / REGRETS[rule] - 1)
 
