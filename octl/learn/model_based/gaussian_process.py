@@ -23,11 +23,13 @@ class GaussianProcess(Regressor):
     s, each ℓᵢ and the noise maximise the marginal likelihood of up to `points` well-spread
     samples, under a broad prior on the ℓᵢ. The posterior uses every sample, through up to
     `points` basis functions chosen by pivoted Cholesky, so time grows linearly with the samples.
-    The noise is at least `least_noise` times the standard deviation of the output.
+    The noise is at least `least_noise` times the standard deviation of the output. Far from the
+    samples it predicts their mean, or if `wary`, their largest value.
     """
 
     points: int = 150
     least_noise: float = 1e-3
+    wary: bool = False
 
     def __post_init__(self) -> None:
         self._set(points=whole("points", self.points, 2))
@@ -36,7 +38,8 @@ class GaussianProcess(Regressor):
     def fit(self, e: np.ndarray, y: np.ndarray, previous: Any, rng: np.random.Generator) -> Fit:
         known = np.flatnonzero(~np.isnan(y))
         chosen = known[spread_out(e[known], self.points)]
-        scaled = (y[chosen] - y[known].mean()) / spread(y)
+        offset = y[known].max() if self.wary else y[known].mean()
+        scaled = (y[chosen] - offset) / spread(y)
         n = e.shape[1]
         bounds = np.log([_LENGTHS] * n + [_AMPLITUDES, (self.least_noise, 1 + self.least_noise)])
         starts = [np.log([_USUAL_LENGTH] * n + [1, 0.1])]
@@ -55,15 +58,18 @@ class GaussianProcess(Regressor):
             )
             for start in starts
         ]
-        return _ProcessFit(e, y, min(results, key=lambda result: result.fun).x, self.points)
+        return _ProcessFit(e, y, offset, min(results, key=lambda result: result.fun).x, self.points)
 
     def for_costs(self) -> Regressor:
-        # Costs have kinks, about which a fit that may not miss them rings.
-        return self.replace(least_noise=10 * self.least_noise)
+        # Costs have kinks, about which a fit that may not miss them rings. And a plan would flee
+        # to the unknown if that seemed cheaper than where it is.
+        return self.replace(least_noise=10 * self.least_noise, wary=True)
 
 
 class _ProcessFit(Fit):
-    def __init__(self, e: np.ndarray, y: np.ndarray, logs: np.ndarray, points: int) -> None:
+    def __init__(
+        self, e: np.ndarray, y: np.ndarray, offset: float, logs: np.ndarray, points: int
+    ) -> None:
         self.logs, self.points, self.rates = logs, points, np.exp(-logs[:-2])
         self.amplitude, noise = np.exp(logs[-2:]) * spread(y)
         candidates = e[spread_out(e, 3 * points)] * self.rates
@@ -74,7 +80,7 @@ class _ProcessFit(Fit):
         self.to_features = self.amplitude * linalg.solve_triangular(
             factor[:rank, :rank], np.eye(rank)
         )
-        super().__init__(e, y, noise)
+        super().__init__(e, y, noise, offset)
 
     @property
     def heights(self) -> np.ndarray:

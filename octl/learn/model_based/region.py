@@ -42,6 +42,10 @@ class Region:
         e = e * self.scales
         return distances(e, self.outside) - self._lean(hopeful) * distances(e, self.inside)
 
+    def surmise(self, e: np.ndarray) -> np.ndarray:
+        """The plain distance to the nearest example inside."""
+        return distances(e, self.inside / self.scales)
+
     def weights(self, padded: bool = False, hopeful: bool = False) -> np.ndarray:
         """Every number that `expression` needs. If `padded`, as many whatever the data."""
         sides = (self.inside, _INSIDE), (self.outside, _OUTSIDE)

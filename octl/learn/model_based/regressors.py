@@ -23,11 +23,14 @@ class Fit:
 
     `e` is (samples, inputs), with inputs of size about 1. A sample whose y is NaN teaches
     nothing, but its inputs count as tried. `noise` is the standard deviation of y about the fit.
+    `offset`, which is predicted where nothing is known, is by default the mean of y.
     """
 
-    def __init__(self, e: np.ndarray, y: np.ndarray, noise: float) -> None:
+    def __init__(
+        self, e: np.ndarray, y: np.ndarray, noise: float, offset: float | None = None
+    ) -> None:
         features, known = self.features(e), ~np.isnan(y)
-        self.noise, self.offset = noise, float(y[known].mean())
+        self.noise, self.offset = noise, float(y[known].mean() if offset is None else offset)
         ridge = noise * np.eye(features.shape[1])
         stacked = np.block(
             [[features[known], y[known, None] - self.offset], [ridge, 0 * ridge[:, :1]]]

@@ -80,7 +80,7 @@ class Tabulated:
         axes = world.encoding.axes(self._mesh.axes)
         steps = np.stack([fit.on_mesh(axes).astype(np.float32) for fit in world.fits], axis=1)
         novelty = _novelty(world, self._sparse) if eagerness else np.zeros(self._sparse.size)
-        bonus = eagerness * _BONUS * world.cost_scale * novelty
+        bonus = eagerness * _BONUS * novelty
         return [steps, np.array([world.least_cost]), bonus, self._at_nodes(world, eagerness > 0)]
 
     def _at_nodes(self, world: World, hopeful: bool) -> np.ndarray:
@@ -89,6 +89,9 @@ class Tabulated:
         e = world.encoding(nodes := grid.nodes.reshape(grid.size, -1))
         margin = world.ended.margin(e, hopeful) if world.ended else np.full(grid.size, -1e3)
         payoff = world.payoff(e) if world.payoff else np.full(grid.size, world.charge)
+        if world.ended and not hopeful:
+            # Where an expected ending fails to come, the policy then moves on to where one came.
+            payoff += world.step_scale * world.ended.surmise(e)
         risk = np.zeros(grid.size)
         if forbidden := world.forbidden:
             within = forbidden.margin(e)
@@ -110,9 +113,10 @@ def _form(world: World, grid: Grid) -> tuple[Any, ...]:
 
 
 def _novelty(world: World, mesh: Mesh) -> np.ndarray:
-    """From 0 to 2 at each node: doubt about the step there, and about whether episodes end."""
+    """In units of cost at each node: doubt about the step there, and about whether episodes end."""
     axes = world.encoding.axes(mesh.axes)
     information = world.information(combinations(axes))
     remoteness = world.remoteness(combinations(axes[: mesh.grid.ndim]))
     remoteness = np.repeat(remoteness, mesh.size // len(remoteness))
-    return np.tanh(information / _NATS) + np.tanh((remoteness / _FAR) ** 2)
+    unknown, far = np.tanh(information / _NATS), np.tanh((remoteness / _FAR) ** 2)
+    return world.cost_scale * unknown + world.step_scale * far

@@ -13,6 +13,7 @@ from octl.core.variables import Free
 from octl.learn.history import Checkpoint
 from octl.learn.interface import Appraisal, anywhere
 from octl.learn.model_based.grid_planner import NODES, GridPlanner
+from octl.learn.model_based.region import distances
 from octl.learn.model_based.solution import ModelBasedSolution, Transitions
 from octl.learn.model_based.statement import identified
 from octl.learn.model_based.world import World
@@ -28,6 +29,8 @@ _EPISODES_AHEAD = 3
 # Noise on an explorer's controls, as a share of their range, so that no episode repeats another.
 _DITHER = 0.05
 _FIRST_CHECKPOINT = 1 / 30
+# A state is new if it lies this far from all others, where its range has a width of 2.
+_NEW = 0.08
 
 
 class Training:
@@ -62,7 +65,8 @@ class Training:
                 if due <= source.samples < _EXPLORING * steps:
                     best, _ = self.planner.exploit(world, self.discount, final=False)
                     checkpoints.append(Checkpoint(source.samples, source.outward(best)))
-                eagerness = settings.exploration * max(0, 1 - source.samples / (_EXPLORING * steps))
+                faded = 0 if self._lack(world) else source.samples / (_EXPLORING * steps)
+                eagerness = settings.exploration * max(0, 1 - faded)
                 # What is unknown now will not stay so, which makes an explorer impatient.
                 patience = 1 - 1 / max(steps / 8, 30) if eagerness else 1
                 policy = self.planner.explore(world, min(patience, self.discount), eagerness)
@@ -102,6 +106,25 @@ class Training:
                 return
             self.seen.append(step := self._act(policy, eagerness))
             mishap |= world is not None and world.is_mishap(step)
+            if world and eagerness and k >= steps / 100 and self._lingers(world, k + 1):
+                return
+
+    def _lingers(self, world: World, count: int) -> bool:
+        """Whether the last `count` steps found a new place and stayed, to draw its bonus again."""
+        if count % 4 or not isinstance(self.planner, GridPlanner):
+            return False
+        path = world.encoding(np.array([step.next for step in self.seen[-count:]]))
+        new = world.remoteness(path[-1])
+        return new > _NEW and distances(path[-1], path[: -max(count // 4, 3)]) < new / 8
+
+    def _lack(self, world: World) -> str | None:
+        """What has yet to be seen before any answer makes sense."""
+        task = self.source.task
+        if task and isinstance(task.horizon, Free) and not world.ended:
+            return "never reached the target, so it cannot know where that is"
+        if world.is_featureless:
+            return "paid the same at every step and ended no episode, so all policies seem alike"
+        return None
 
     def _act(self, policy: Any, eagerness: float) -> Transition:
         source, (lo, hi), (least, most) = self.source, self.source.box, self.source.controls.span
@@ -121,10 +144,10 @@ class Training:
 
     def _answer(self, world: World, checkpoints: list[Checkpoint]) -> ModelBasedSolution:
         source = self.source
-        if source.task and isinstance(source.task.horizon, Free) and not world.ended:
+        if lack := self._lack(world):
+            starts = ", or a `grid` to start episodes from" * bool(source.task and not self.grid)
             raise SolveError(
-                f"In {source.samples:,} steps the learner never reached the target, so it cannot "
-                "know where that is. Give it more `steps`, or a `grid` to start episodes from.",
+                f"In {source.samples:,} steps the learner {lack}. Give it more `steps`{starts}.",
                 source.history(checkpoints),
             )
         best, value = self.planner.exploit(world, self.discount, final=True)

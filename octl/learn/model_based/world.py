@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from octl.core.space import Box
 from octl.learn.model_based.encoding import Encoding
 from octl.learn.model_based.ranges import widest
-from octl.learn.model_based.region import Region, distances
+from octl.learn.model_based.region import Region
 from octl.learn.model_based.regressors import Fit, Regressor, spread
 from octl.learn.model_based.solution import Transitions
 from octl.learn.source import Source, Transition
@@ -62,13 +63,11 @@ class World:
         self.noise = np.sqrt(np.nanmean(misses**2, axis=0))
         costs = np.where(self.going, -data.reward, np.nan)
         self.cost = regressor.for_costs().fit(e, costs, before[-1], rng)
-        self.least_cost = float(np.nanmin(costs))
-        self.cost_scale = max(spread(costs), _LEAST_SCALE * abs(self.cost.offset))
+        self.least_cost, self._usual_cost = float(np.nanmin(costs)), float(np.nanmean(costs))
+        self.cost_scale = max(spread(costs), _LEAST_SCALE * abs(self._usual_cost))
+        self._flat = np.nanmax(costs) == self.least_cost
 
-        self._visited, self._task = self.encoding(data.next), source.task
-        self.lifetime = source.episode or source.samples
-        if source.discount and source.discount < 1:
-            self.lifetime = 1 / (1 - source.discount)
+        self._visited, self._task = KDTree(self.encoding(data.next)), source.task
         self._learn_ends(source, (gaps <= _TOUCHING).any(axis=1), regressor.for_costs(), rng)
 
     @property
@@ -81,10 +80,20 @@ class World:
         return [region for region in (self.ended, self.forbidden) if region]
 
     @property
+    def is_featureless(self) -> bool:
+        """Whether every step cost the same and none ended, so that all policies seem alike."""
+        return self._flat and not self.data.terminated.any()
+
+    @property
+    def step_scale(self) -> float:
+        """The most that a step can be expected to save, if it leads to an ending."""
+        return max(self.cost_scale, self._usual_cost / 3)
+
+    @property
     def toll(self) -> float:
         """A cost for each step in a risky place: high, but never worse than the ending risked."""
         return (
-            0.9 * self.forbidden.stake / self.lifetime if self.forbidden else 10 * self.cost_scale
+            0.9 * self.forbidden.stake / self._remaining if self.forbidden else 10 * self.cost_scale
         )
 
     def information(self, e: np.ndarray) -> np.ndarray:
@@ -93,7 +102,7 @@ class World:
 
     def remoteness(self, e: np.ndarray) -> np.ndarray:
         """How far each encoded state is from those seen, and so how unsure its ending is."""
-        return distances(e, self._visited)
+        return self._visited.query(e)[0]
 
     def is_mishap(self, step: Transition) -> bool:
         """Whether a step ended its episode badly."""
@@ -101,13 +110,21 @@ class World:
 
     def _is_failure(self, cost: Any) -> Any:
         """An environment marks no failures, but ending on one costs more than going on would."""
-        return (self._task is None) & (cost > self.cost.offset * self.lifetime + self.cost_scale)
+        return (self._task is None) & (cost > self._usual_cost * self._remaining + self.cost_scale)
 
     def _learn_ends(
         self, source: Source, at_bound: np.ndarray, regressor: Regressor, rng: np.random.Generator
     ) -> None:
-        data, after = self.data, self._visited
+        data, after = self.data, self._visited.data
         extra = (-data.reward - self.cost(self.encoding(data.x, data.u))) / (source.discount or 1)
+        usual = self._usual_cost
+        self._remaining = lifetime = source.episode or source.samples
+        if source.discount and source.discount < 1:
+            self._remaining = lifetime = 1 / (1 - source.discount)
+        if usual > 0 and not self._task:
+            # Instead of ending badly one can walk to a better ending, even by a detour.
+            walks = 2 * (data.t / source.dt + 1) + np.maximum(extra, 0) / usual
+            self._remaining = walks.min(where=data.terminated, initial=lifetime)
         failed = data.terminated & (data.violated | self._is_failure(-data.reward))
         paid = data.terminated & ~failed
         # A problem's bounds are known, so breaking one teaches nothing.
@@ -116,17 +133,13 @@ class World:
         alive = np.vstack([self.encoding(data.x[data.t == 0]), after[~data.terminated]])
         self.payoff = regressor.fit(after[paid], extra[paid], None, rng) if paid.any() else None
         self.charge = float(extra[failed].mean()) if failed.any() else 0.0
-
-        def region(
-            ends: np.ndarray, others: np.ndarray, least: float, most: float
-        ) -> Region | None:
-            if not ends.any():
-                return None
-            stake = np.clip(extra[ends].mean() - self.cost.offset * self.lifetime, least, most)
-            return Region(after[ends], np.vstack([alive, after[others]]), float(stake))
-
-        self.ended = region(early, failed, -np.inf, 0)
-        self.forbidden = region(failed, paid, self.cost_scale, np.inf)
+        self.ended = self.forbidden = None
+        if early.any():
+            stake = min(extra[early].mean() - usual * lifetime, 0)
+            self.ended = Region(after[early], np.vstack([alive, after[failed]]), float(stake))
+        if failed.any():
+            stake = max(self.charge - usual * self._remaining, self.cost_scale)
+            self.forbidden = Region(after[failed], np.vstack([alive, after[paid]]), float(stake))
 
 
 def _unless_too_few(kept: np.ndarray) -> np.ndarray:
