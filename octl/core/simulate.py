@@ -75,6 +75,7 @@ def simulate(
     if dt and hasattr(policy, "held_for"):
         policy = policy.held_for(positive("dt", dt))
     problem = _with_chosen_params(problem, policy)
+    varied = isinstance(plant, Mapping)
     plant, states = _plant(problem.model, plant), problem.model.states
     starts = _starts(problem, initial)
     acts = _Input("policy", policy, plant.controls, states)
@@ -85,8 +86,11 @@ def simulate(
     default = _default_period(plant, length)
     period = _period(problem, plant, policy, dt, default, acts, pushes, measurement_noise)
     blur = _per_state(states, measurement_noise, "measurement_noise", 0)
+    # Parameters are numbers given to the code, so a sweep over them builds one stepper.
+    model = problem.model
+    form = model if varied and plant.p_layout == model.p_layout else plant
     stepper = _stepper(
-        get_ident(), problem, plant, acts.formula, pushes.formula, getattr(policy, "domain", None),
+        get_ident(), problem, form, acts.formula, pushes.formula, getattr(policy, "domain", None),
         period == 0, bool(blur.any()), planned is not None and end == planned,
     )  # fmt: skip
 
@@ -110,7 +114,7 @@ def simulate(
             getattr(source, "reset", lambda: None)()
         march = March(stepper, runs, settings.copy(), rng, python, paths or starts.ndim == 1)
         march.run(length / 2 if open_ended and problem.horizon == math.inf else None)
-        return Verdict(march, batch, period)
+        return Verdict(march, plant, batch, period)
 
     if starts.ndim == 1:
         return judge(starts[None])[0]

@@ -8,6 +8,7 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
+from octl.core.model import Model
 from octl.core.piecewise import Piecewise
 from octl.core.run import Run, Violation
 from octl.core.simulation.conditions import Conditions
@@ -23,8 +24,8 @@ _FEW = 20_000
 class Verdict(Sequence[Run]):
     """The status and cost of each run of a march, and each `Run`, put together on demand."""
 
-    def __init__(self, march: March, starts: np.ndarray, period: float) -> None:
-        self.march, self.starts, self.period = march, starts, period
+    def __init__(self, march: March, plant: Model, starts: np.ndarray, period: float) -> None:
+        self.march, self.plant, self.starts, self.period = march, plant, starts, period
         stepper, r, c = march.stepper, march.r, march.c
         problem, stop = stepper.problem, r.stop[0]
         self.t, self.x, self.p = r.t.T, r.x.T, c.p
@@ -76,7 +77,7 @@ class Verdict(Sequence[Run]):
             return [self[k] for k in range(len(self))[i]]
         i = range(len(self))[i]
         stepper, rows = self.march.stepper, self.march.path(i)
-        plant, at = stepper.plant, stepper.run.at
+        plant, at = self.plant, stepper.run.at
         t, x = rows[:, 0], rows[:, at["x"]]
         # A row holds the inputs that led to it; a trajectory, those that start there.
         u, d = (np.vstack([rows[1:, at[k]], rows[-1:, at[k]]]) for k in "ud")
