@@ -25,6 +25,6 @@ print(f"Effort {plan.cost:.3f}; replayed, {run}")
 print("The load ends at", load(run.x[-1]).round(3))
 print(f"It swings by at most {np.degrees(np.abs(run.x[:, 2:4]).max()):.1f} degrees.")
 
-octl.animate(run, "crane.gif")
+octl.animate(run, "urdf_crane.gif")
 run.plot(names=["slew", "reach", "swing", "sway", *crane.controls])
-plt.savefig("crane.png")
+plt.savefig("urdf_crane.png")

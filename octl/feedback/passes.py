@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octl.feedback.quadratic import minimise, pull_back
-from octl.native.jit import evaluate, jit
+from octl.native.jit import evaluate, inlined, jit
 
 # Rows of `Stepping.code`. A formula that is not needed has the address 0.
 VALUE, SLOPE, CURVATURE, PATH_VALUE, PATH_SLOPE, END_VALUE, END_SLOPE, SHORTCUT = range(8)
@@ -290,12 +290,12 @@ def _inputs(s: Stepping, w: int, more: int) -> np.ndarray:
     return at
 
 
-@jit
+@inlined
 def _gap(a: float, b: float, periodic: bool) -> float:
     return a - b - 2 * math.pi * np.rint((a - b) / (2 * math.pi)) if periodic else a - b
 
 
-@jit
+@inlined
 def _load(at: np.ndarray, extra: int, terms: np.ndarray, first: int, rows: int) -> None:
     for j in range(rows):
         for i in range(4):

@@ -31,6 +31,13 @@ def test_a_held_control_on_another_plant(policy):
     assert run.cut_short
 
 
+def test_each_run_of_a_sweep_keeps_its_own_plant():
+    policy, gains = octl.Policy(LINE, lambda x: -x, period=0), [1, 2, 3]
+    runs = [octl.simulate(DECAY, policy, duration=1, plant={"k": k}) for k in gains]
+    np.testing.assert_allclose([run(0.7)[0] for run in runs], 2 * np.exp(-0.7 * np.array(gains)))
+    assert [run.model.params["k"] for run in runs] == gains
+
+
 def test_a_run_that_never_settles_says_so():
     assert octl.simulate(DECAY).cut_short
 

@@ -56,3 +56,10 @@ def test_mpc_docks_within_the_corridor_and_lqr_does_not(example):
     found = example("docking_mpc")
     assert (found.run.status, found.heedless.status) == ("ok", "violated")
     np.testing.assert_allclose(found.run.x[-1], 0, atol=1e-2)
+
+
+def test_the_cranes_load_arrives_and_hangs_still(example):
+    found = example("urdf_crane")
+    assert found.run.status == "ok"
+    place = [1.6 * np.cos(0.6), 1.6 * np.sin(0.6)]
+    np.testing.assert_allclose(found.load(found.run.x[-1])[:2], place, atol=1e-3)
