@@ -67,21 +67,21 @@ def converge(
     tol, attempts = method.tol, Attempts(method, statement)
     tail, inherited = Tail(setups[-1].problem, tol), isinstance(setups[0].guess, Path)
     record, record_nodes, record_round = math.inf, 0, 0  # When the error last halved.
-    worst, moving = 1.0, True
+    worst, stalls, guessed = 1.0, 0, setups
     for count in _rounds():
         found = attempts.first(setups, informed) if count == 1 else attempts.next(setups, worst)
         setups = [
             s._replace(guess=path, mesh=path.mesh, scales=next_scales(s.stage, path, s.scales))
             for s, path in zip(setups, found.paths, strict=True)
         ]
-        if any(a.problem is not b.problem for a, b in zip(found.setups, setups, strict=True)):
-            continue  # That solve had a stricter limit on its horizon.
+        if found.cramped:
+            continue
         if longer := tail.lengthened(setups[-1], cost_size(setups, 1e-6)):
             setups[-1] = longer
             continue
 
         verdict, nodes = Verdict(found, setups, tail.cost), count_nodes(setups)
-        if count == 1 and all(map(_instant, found.setups, found.paths)):
+        if all(map(_instant, guessed, found.paths)):
             error = found.outcome.gap
             return Optimum(tuple(verdict.legs()), error, tol, count, attempts.iterations)
         if method.verbose:
@@ -90,20 +90,20 @@ def converge(
                 f"cost {found.outcome.result.cost:.10g} ± {verdict.error:.1e}, "
                 f"worst relative error {verdict.worst:.1e}"
             )
-        if verdict.well_scaled(tol) and (verdict.worst <= tol or not method.refines):
+        met = verdict.worst <= tol or not method.refines
+        if met and verdict.well_scaled(tol) and not found.floored:
             return Optimum(tuple(verdict.legs()), verdict.error, tol, count, attempts.iterations)
         if (worst := verdict.worst) < record / 2:
             record, record_nodes, record_round = worst, nodes, count
-        elif count > (2 if any(e.riding.any() for e in verdict.estimates.values()) else 7):
-            # The optimiser is moving breaks to where constraints can be broken between nodes.
-            moving = False
+        else:
+            stalls += count > 2
         if count > record_round + (3 if nodes > max(4 * record_nodes, 1000) else 12):
             break
         if method.refines and verdict.estimates:
-            setups = _refined(verdict, tol, moving, thin=inherited and count == 1)
+            setups = _refined(verdict, tol, stalls, thin=inherited and count == 1)
             if count_nodes(setups) > method.max_nodes:
                 break
-    verdict.found.fail(
+    raise verdict.found.failure(
         explain_stall(verdict.estimates.values(), verdict.error, verdict.size, method, count)
     )
 
@@ -114,10 +114,10 @@ def _instant(setup: Setup, path: Path) -> bool:
     return path.duration < 1e-8 * setup.guess.duration and still.all()
 
 
-def _refined(verdict: Verdict, tol: float, moving: bool, thin: bool) -> list[Setup]:
+def _refined(verdict: Verdict, tol: float, stalls: int, thin: bool) -> list[Setup]:
     setups = list(verdict.setups)
     for k, estimate in verdict.estimates.items():
-        mesh, guess = refined(estimate, tol, verdict.size, verdict.summed, moving)
+        mesh, guess = refined(estimate, tol, verdict.size, verdict.summed, stalls)
         # Or a chain of solves, each from the last, would gather breaks for ever.
         if thin and len(mesh.nodes) > 200:
             mesh = thinned(setups[k].mesh)

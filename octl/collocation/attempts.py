@@ -1,16 +1,19 @@
 """Getting IPOPT to converge on one mesh, by one start after another."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from octl.collocation.diagnose import explain_failure
-from octl.collocation.explore import idles, rollouts
+from octl.collocation.explore import coasted, doubtful, never_negative, open_ended, rollouts
 from octl.collocation.guess import shaken
 from octl.collocation.path import Path
 from octl.collocation.refine import split
+from octl.collocation.scaling import next_scales
 from octl.collocation.solution import Leg
+from octl.collocation.start import coarsened
 from octl.collocation.transcription import Setup, Transcription
 from octl.core.checks import require_memory
 from octl.core.errors import SolveError
@@ -22,10 +25,17 @@ if TYPE_CHECKING:
     from octl.collocation.method import Collocation
 
 Attempt = tuple[list[Setup], dict]
-_QUICK = {"max_iter": 300}
+_QUICK = {"max_iter": 300, "mu_strategy": "monotone", "mu_init": 1}
 _STEADY = {"max_iter": 500, "mu_strategy": "monotone"}
 # A large barrier would push a good guess into another valley.
 _CLOSE = _STEADY | {"mu_init": 1e-3, "bound_push": 1e-3}
+
+# For conditions that repeat one another, as when the dynamics keep a length that `final` sets.
+_REDUNDANT = {"perturb_always_cd": "yes", "jacobian_regularization_value": 1e-6}
+
+# In a narrow interval the barrier outweighs the cost, and refining only adds to that. Where
+# multipliers grow without limit, IPOPT's own slack in the equations does the same.
+_SHARP = {"compl_inf_tol": 1e-13, "constr_viol_tol": 1e-13, "jacobian_regularization_value": 1e-14}
 
 
 class Iterate(NamedTuple):
@@ -34,10 +44,24 @@ class Iterate(NamedTuple):
     outcome: Outcome
     paths: list[Path]
 
-    def fail(self, message: str) -> NoReturn:
+    @property
+    def cramped(self) -> bool:
+        """Whether a horizon ended on a limit that only the attempt had set."""
+        pairs = zip(self.setups, self.paths, strict=True)
+        return any(path.duration < 1.01 * setup.least for setup, path in pairs)
+
+    @property
+    def floored(self) -> bool:
+        """Whether a state came near a limit of zero that only the attempt had set."""
+        return any(
+            (path.x[1:] < 1e-3 * setup.scales.sizes[: setup.stage.n])[:, setup.positive].any()
+            for setup, path in zip(self.setups, self.paths, strict=True)
+        )
+
+    def failure(self, message: str) -> SolveError:
         pairs = zip(self.setups, self.paths, strict=True)
         last = [Leg(setup.problem, path, np.zeros((0, 3))).trajectory for setup, path in pairs]
-        raise SolveError(message, last[0] if len(last) == 1 else tuple(last))
+        return SolveError(message, last[0] if len(last) == 1 else tuple(last))
 
 
 class Attempts:
@@ -50,42 +74,53 @@ class Attempts:
 
     def first(self, setups: list[Setup], informed: bool) -> Iterate:
         """From the guess, which is `informed` if the system can follow it. Raises SolveError."""
+        coarse = setups if informed else [coarsened(setup) for setup in setups]
+        if 3 * count_nodes(coarse) < count_nodes(setups):
+            # The many steps from a rough guess are far cheaper there.
+            with suppress(SolveError):
+                paths = self.first(coarse, informed).paths
+                return self._any(self._cold(list(map(_led_by, setups, paths)), informed=True))
+        if not informed:
+            setups = [setup._replace(positive=never_negative(setup)) for setup in setups]
         found = self._any(self._cold(setups, informed))
-        if self.method.guess is None and len(setups) == 1 and idles(setups[0], found.paths[0]):
+        if self.method.guess is None and len(setups) == 1 and doubtful(setups[0], found.paths[0]):
             for attempt in self._explored(setups):
-                other = self._try(*attempt)
-                cost, least = other.outcome.result.cost, found.outcome.result.cost
-                found = (
-                    other if other.outcome.result.ok and cost < least - 1e-3 * abs(least) else found
-                )
+                result, least = (other := self._try(*attempt)).outcome.result, found.outcome.result
+                if result.ok and result.cost < least.cost - 1e-3 * abs(least.cost):
+                    found = other
         return found
 
     def next(self, setups: list[Setup], error: float) -> Iterate:
         """From the solution on an earlier mesh, of relative `error`. Raises SolveError."""
-        # In a narrow interval the barrier outweighs the cost, and refining only adds to that.
         if self._error / 5 < error < 1e3 * self.method.tol:
-            self._sharp = {"compl_inf_tol": 1e-13}
+            self._sharp = _SHARP
         self._error = error
         return self._any(self._warm(setups, error))
 
     def _cold(self, setups: list[Setup], informed: bool) -> Iterator[Attempt]:
         if isinstance(setups[0].guess, Path):
             yield next(self._warm(setups, 1e-3))
-        yield (
-            (self._varied(setups, 0), _CLOSE) if informed else (self._varied(setups, 1e-3), _QUICK)
-        )
-        yield self._varied(setups, 0.02, stretch=4), _STEADY
+        if informed:
+            yield self._varied(setups, 0), _CLOSE
+        guided = [_held(setup, 1 / 3) for setup in setups]
+        if len(setups) == 1 and open_ended(setups[0].problem):
+            yield self._varied(guided, 1e-3), _QUICK | {"max_iter": 120}
+            yield from (([setup], _CLOSE | {"max_iter": 200}) for setup in coasted(guided[0]))
+        yield self._varied(guided, 1e-3), _QUICK
+        yield [_held(setup, 1) for setup in self._varied(setups, 0.02, stretch=4)], _STEADY
         yield from self._explored(setups)
-        yield self._varied(setups, 0.1, parts=3), _QUICK
+        yield self._varied(setups, 0.1, parts=3), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.5, stretch=0.2), _STEADY | {"max_iter": 1000}
 
     def _warm(self, setups: list[Setup], error: float) -> Iterator[Attempt]:
         # The further there is to go, the wider the berth that the limits need at first.
         moving = any(setup.mesh.movable.any() for setup in setups)
         barrier = 1e-3 if error > 1e-2 else 1e-4 if moving else 1e-6
-        yield setups, {"max_iter": 200} | warm_options(barrier) | self._sharp
+        # Along a flat and curved valley, the line search would only crawl.
+        bold = {"max_iter": 200, "accept_after_max_steps": 3}
+        yield setups, bold | warm_options(barrier) | self._sharp
         yield self._varied(setups, 1e-3), _CLOSE
-        yield self._varied(setups, 0.03), _QUICK
+        yield self._varied(setups, 0.03), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.1, parts=2), _STEADY
 
     def _explored(self, setups: list[Setup]) -> Iterator[Attempt]:
@@ -106,13 +141,9 @@ class Attempts:
             if isinstance(horizon, Free) and stretch != 1:
                 duration = float(np.clip(stretch * guess.duration, horizon.lo, horizon.hi))
                 guess = guess.replace(duration=duration)
-                if stretch > 1:
-                    # Or the cost pulls the horizon straight back to where nothing is feasible.
-                    least = min(duration, (horizon.lo + horizon.hi) / 2)
-                    problem = problem.replace(horizon=Free(least, horizon.hi))
             if self.method.refines and not problem.model.dt:
                 mesh = split(mesh, parts if len(mesh.nodes) < 500 else 1)
-            varied.append(setup._replace(problem=problem, guess=guess, mesh=mesh))
+            varied.append(setup._replace(guess=guess, mesh=mesh))
         return varied
 
     def _any(self, attempts: Iterator[Attempt]) -> Iterate:
@@ -123,7 +154,7 @@ class Attempts:
             failures.append(found)
         # The attempt that came nearest to meeting the constraints shows best what is wrong.
         last = min(failures, key=lambda f: np.nan_to_num(abs(f.outcome.excess).sum(), nan=np.inf))
-        last.fail(explain_failure(last.transcription, last.outcome, last.paths))
+        raise last.failure(explain_failure(last.transcription, last.outcome, last.paths))
 
     def _try(self, setups: list[Setup], options: dict) -> Iterate:
         width, nodes = max(s.stage.n + s.stage.m for s in setups), count_nodes(setups)
@@ -141,6 +172,22 @@ class Attempts:
             print(f"On {nodes} nodes the optimiser {outcome.result.reason}.")
         paths = [phase.read(outcome) for phase in transcription.phases]
         return Iterate(setups, transcription, outcome, paths)
+
+
+def _held(setup: Setup, share: float) -> Setup:
+    """With a free horizon kept above a `share` of its guess.
+
+    Or the cost pulls it straight down to where nothing is feasible.
+    """
+    horizon = setup.problem.horizon
+    if not isinstance(horizon, Free):
+        return setup
+    return setup._replace(least=min(share * setup.guess.duration, (horizon.lo + horizon.hi) / 2))
+
+
+def _led_by(setup: Setup, path: Path) -> Setup:
+    guess = path if setup.mesh.scheme == path.mesh.scheme else path.bare()
+    return setup._replace(guess=guess, scales=next_scales(setup.stage, path, setup.scales))
 
 
 def count_nodes(setups: Sequence[Setup]) -> int:

@@ -204,7 +204,7 @@ def _breaches(phase: Phase, path: Path, outcome: Outcome) -> Iterator[_Breach]:
 
 
 def _limits_reached(phase: Phase, path: Path) -> Iterator[str]:
-    problem, stage, _, _, scales = phase.setup
+    problem, stage, _, _, scales, *_ = phase.setup
     model, times = problem.model, path.times(path.mesh.nodes)
     values = np.hstack([path.x, path.mesh.on_nodes(path.u)])
     labels = [*model.states.labels, *model.controls.labels]

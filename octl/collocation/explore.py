@@ -10,9 +10,11 @@ import casadi as ca
 import numpy as np
 
 from octl.collocation.path import Path, Sketch
+from octl.collocation.scaling import first_scales
 from octl.collocation.stage import stage_of, upper_limits
 from octl.collocation.transcription import Setup
 from octl.core.piecewise import Piecewise
+from octl.core.problem import Problem
 from octl.core.timescale import typical
 from octl.core.variables import Free
 from octl.nlp import evaluate
@@ -20,11 +22,16 @@ from octl.nlp import evaluate
 _STEPS, _KNOTS, _POPULATION, _ELITE = 160, 32, 48, 6
 
 
-def idles(setup: Setup, path: Path) -> bool:
-    """Whether a free end has not come halfway to the cheapest states, so may be a poor optimum."""
+def doubtful(setup: Setup, path: Path) -> bool:
+    """Whether a path with a free end may well be a poor local optimum.
+
+    It may if it has not come halfway to the cheapest states, or could have gone the other way round.
+    """
     problem, stage = setup.problem, setup.stage
-    if problem.final or problem.target or problem.boundary or not stage.m:
+    if not (open_ended(problem) and stage.m):
         return False
+    if (np.ptp(path.x, axis=0)[problem.model.states.periodic] > 1).any():
+        return True
     x = np.random.default_rng(0).uniform(*typical(problem.model.states), (64, stage.n))
     matters = min(1, 3 / (problem.discount_rate * path.duration or 1))
     x[:9] = path.state(np.linspace(0, matters, 9))
@@ -38,12 +45,51 @@ def idles(setup: Setup, path: Path) -> bool:
     return not (ca.is_quadratic(results[0], moving) and ca.is_linear(results[1:], moving))
 
 
+def never_negative(setup: Setup) -> tuple[int, ...]:
+    """The states, such as populations, that samples suggest cannot cross zero.
+
+    A coarse mesh lets them cross, and an epidemic of negative cases can be very cheap.
+    """
+    problem, stage, guess, _, scales, *_ = setup
+    model, n, m, rng = problem.model, stage.n, stage.m, np.random.default_rng(0)
+    inputs = guess.inputs(np.linspace(0, 1, 48), stage.free)
+    # Of very different sizes, so that each term of a rate has its turn at being the largest.
+    shape = len(inputs), n + m
+    waves = scales.sizes[: n + m] * rng.choice([-1, 1], shape) * 10 ** rng.uniform(-3, 1, shape)
+    inputs[:, n : n + m] = model.controls.clip(waves[:, n:])
+    chosen = np.flatnonzero(
+        (problem.initial_box.lo >= 0) & (problem.final_box.hi > 0) & (model.states.hi > 0)
+    )
+    while len(chosen):
+        inputs[:, :n] = model.states.clip(waves[:, :n])
+        inputs[:, chosen] = np.abs(inputs[:, chosen])
+        at, own = np.repeat(inputs[None], len(chosen), axis=0), np.arange(len(chosen))
+        at[own, :, chosen] = 0
+        rates = evaluate(stage.path.values, at.reshape(-1, at.shape[2]), guess.p)[0]
+        safe = (rates.reshape(*at.shape[:2], -1)[own, :, 1 + chosen] >= 0).all(axis=1)
+        if safe.all():
+            break
+        chosen = chosen[safe]
+    return tuple(i for i in chosen.tolist() if model.states.lo[i] < 0)
+
+
+def coasted(setup: Setup) -> Iterator[Setup]:
+    """The path that the guessed controls give, if finite, with its own scales."""
+    problem, guess = setup.problem, setup.guess
+    if not problem.model.dt:
+        s = np.linspace(0, 1, _STEPS + 1)
+        x = _simulated(setup, guess.duration, guess.control(s)[None])[0]
+        if np.isfinite(x).all():
+            guess = guess.bare().replace(state=Piecewise.linear(s, x))
+            yield setup._replace(guess=guess, scales=first_scales(problem, setup.stage, guess))
+
+
 def rollouts(setup: Setup, duration: float, rng: np.random.Generator) -> Iterator[Sketch]:
     """Simulated paths that come ever nearer the goal, by the cross-entropy method.
 
     Each stops where it is nearest: the horizon ends there if it is free, and else the state rests.
     """
-    problem, stage, guess, _, scales = setup
+    problem, stage, guess, _, scales, *_ = setup
     controls, dt = problem.model.controls, problem.model.dt
     steps = round(duration / dt) if dt else _STEPS
     if not stage.m or not 4 < steps <= 10 * _STEPS:
@@ -67,6 +113,10 @@ def rollouts(setup: Setup, duration: float, rng: np.random.Generator) -> Iterato
             yield Sketch(guess.start, duration * share, guess.p, *curves)
 
 
+def open_ended(problem: Problem) -> bool:
+    return not (problem.final or problem.target or problem.boundary)
+
+
 def _simulated(setup: Setup, duration: float, u: np.ndarray) -> np.ndarray:
     """The states, (paths, times, n), under controls (paths, times, m)."""
     stage, guess, states = stage_of(setup.problem, 2), setup.guess, setup.problem.model.states
@@ -87,7 +137,7 @@ def _simulated(setup: Setup, duration: float, u: np.ndarray) -> np.ndarray:
 
 def _remoteness(setup: Setup, x: np.ndarray) -> np.ndarray:
     """How far each state is from the conditions at the end; without any, the cost of staying."""
-    problem, stage, guess, _, scales = setup
+    problem, stage, guess, _, scales, *_ = setup
     ends = np.repeat(guess.ends(stage.free), len(x), axis=0)
     ends[:, stage.n : 2 * stage.n] = x
     at_end = evaluate(stage.ends.values, ends, guess.p)[0]

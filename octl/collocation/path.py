@@ -19,6 +19,10 @@ class Sketch(Frozen):
     def times(self, s: np.ndarray) -> np.ndarray:
         return self.start + self.duration * s
 
+    def bare(self) -> "Sketch":
+        """Without the multipliers that a `Path` has."""
+        return Sketch(self.start, self.duration, self.p, self.state, self.control)
+
     def inputs(self, s: np.ndarray, free: np.ndarray) -> np.ndarray:
         """What `Stage.path` takes at the fractions `s`. Its rates then come times the duration."""
         constants = np.tile([*self.p[free], 0, self.duration, 1e-6], (len(s), 1))

@@ -23,16 +23,18 @@ class _Piece(NamedTuple):
 
 
 def refined(
-    estimate: Estimate, tol: float, size: float, spent: float, moving: bool
+    estimate: Estimate, tol: float, size: float, spent: float, stalls: int
 ) -> tuple[Mesh, Path]:
     """A better mesh, and the path to start from on it.
 
     `size` is what the cost's tolerance is relative to. `spent` is the sum of all intervals'
-    relative errors in cost; if it is within `tol`, only local errors are worked on. If
-    `moving`, the times of switches become unknowns.
+    relative errors in cost; if it is within `tol`, only local errors are worked on. `stalls`
+    counts the rounds that have failed to halve the error.
     """
     e, mesh = estimate, estimate.path.mesh
     share = tol / (2 * len(mesh.degrees)) if spent > tol else tol
+    # Free breaks can go where a constraint is broken between nodes, and then must be held.
+    moving = stalls < (1 if e.riding.any() else 4)
     arcs = Arcs(e, e.gap / size > share / max(e.stage.m, 1), moving)
     gap = (e.gap * (mesh.orders == 0)).sum(axis=1)
     summed = np.maximum((e.cost + gap) / size, e.drift) / share
@@ -50,7 +52,7 @@ def refined(
     for time, *_ in arcs.switches:
         near = max((piece for piece in pieces if piece.start <= time), key=lambda p: p.start)
         pieces.append(near._replace(start=time, movable=moving))
-    pieces = _without_slivers(sorted(pieces))
+    pieces = _without_slivers(sorted(pieces + _middles(sorted(pieces), mesh) * (stalls > 0)))
 
     starts, degrees, parents, movable = map(np.array, zip(*pieces, strict=True))
     orders = arcs.orders[parents]
@@ -146,6 +148,16 @@ def _crossings(e: Estimate, k: int, controls: np.ndarray) -> list[float]:
             if len(j) <= 2:
                 found += (e.s[j] + np.diff(e.s)[j] * push[j] / (push[j] - push[j + 1])).tolist()
     return sorted(cut for cut in found if 1e-5 < cut < 1 - 1e-5)
+
+
+def _middles(pieces: list[_Piece], mesh: Mesh) -> list[_Piece]:
+    """A cut in each piece that is most of a cut interval, lest rounds only ever shave it."""
+    widths = np.diff([*(piece.start for piece in pieces), 1])
+    return [
+        piece._replace(start=piece.start + width / 2, movable=False)
+        for piece, width in zip(pieces, widths, strict=True)
+        if 0.7 < width / mesh.widths[piece.parent] < 1 - 1e-9
+    ]
 
 
 def _without_slivers(pieces: list[_Piece]) -> list[_Piece]:

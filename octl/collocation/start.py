@@ -53,8 +53,21 @@ def first_setups(
             scales = next_scales(stage, sketch, scales)
         setups.append(Setup(problem, stage, sketch, mesh, scales))
     if not all(isinstance(setup.guess, Path) for setup in setups):
-        setups = [setup._replace(guess=_bare(setup.guess)) for setup in setups]
+        setups = [setup._replace(guess=setup.guess.bare()) for setup in setups]
     return setups, not any(isinstance(given, Mapping) for given in offered)
+
+
+def coarsened(setup: Setup) -> Setup:
+    """The phase on as few of Radau's intervals as it needs, graded as its own mesh is."""
+    problem, breaks = setup.problem, setup.mesh.breaks
+    if problem.model.dt or len(setup.mesh.nodes) < 130:
+        return setup
+    stage, controls = stage_of(problem), problem.model.controls
+    orders = (stage.linear & (controls.lo < controls.hi)).astype(int)
+    places = np.linspace(0, len(breaks) - 1, int(_fewest(stage, setup.guess, orders)) + 1)
+    breaks = np.interp(places, np.arange(len(breaks)), breaks)
+    mesh = Mesh.plain("radau", breaks, 3 if orders.any() else 6, orders)
+    return setup._replace(stage=stage, mesh=mesh)
 
 
 def _by_phase(guess: Any, statement: Phases) -> list[Any]:
@@ -157,10 +170,6 @@ def _simulated(problem: Problem, policy: Any, left: Mapping[str, float]) -> Traj
     return simulate(problem, policy, initial=guesses.first_state(problem, x0), duration=duration)
 
 
-def _bare(sketch: Sketch) -> Sketch:
-    return Sketch(sketch.start, sketch.duration, sketch.p, sketch.state, sketch.control)
-
-
 def _mesh(
     method: "Collocation",
     problem: Problem,
@@ -176,18 +185,22 @@ def _mesh(
     if (
         isinstance(sketch, Path)
         and sketch.mesh.scheme == method.scheme == "radau"
-        and intervals is None
+        and (intervals, method.degree) == (None, None)
+        and (sketch.mesh.orders.any(axis=0) == orders).all()
     ):
-        if method.degree is None and (sketch.mesh.orders.any(axis=0) == orders).all():
-            return sketch.mesh
+        return sketch.mesh
     if isinstance(intervals, tuple):
         breaks = np.array(intervals)
     elif intervals or method.scheme != "radau":
         breaks = np.linspace(0, 1, (intervals or 50) + 1)
     else:
-        least = max(7, min(_turns(stage, sketch) / 3, 60)) * (3 if orders.any() else 1)
-        breaks = _along(sketch, sizes[: stage.n], least, informed)
+        breaks = _along(sketch, sizes[: stage.n], _fewest(stage, sketch, orders), informed)
     return Mesh.plain(method.scheme, breaks, method.degree or (3 if orders.any() else 6), orders)
+
+
+def _fewest(stage: Stage, sketch: Sketch, orders: np.ndarray) -> float:
+    """How many intervals a first mesh needs."""
+    return max(7, min(_turns(stage, sketch) / 3, 60)) * (3 if orders.any() else 1)
 
 
 def _turns(stage: Stage, sketch: Sketch) -> float:

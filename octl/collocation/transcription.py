@@ -21,13 +21,19 @@ from octl.nlp import COST, Assembly, Outcome, evaluate
 
 
 class Setup(NamedTuple):
-    """One phase, ready to transcribe. If `guess` is a `Path`, its multipliers are used too."""
+    """One phase, ready to transcribe. If `guess` is a `Path`, its multipliers are used too.
+
+    Two further limits can guide a first solve: `least` on a free horizon, and zero on the states
+    listed in `positive`.
+    """
 
     problem: Problem
     stage: Stage
     guess: Sketch
     mesh: Mesh
     scales: Scales
+    least: float = 0
+    positive: tuple[int, ...] = ()
 
 
 class Transcription:
@@ -91,9 +97,11 @@ class Phase:
 
     def _add_times(self, earlier: list["Phase"]) -> None:
         """An arc runs from knot to knot. Its duration is an unknown, so it cannot turn negative."""
-        problem, _, guess, mesh, _ = self.setup
+        problem, _, guess, mesh, _, least, _ = self.setup
         add, total, horizon = self.assembly, guess.duration, problem.horizon
-        lo, hi = (horizon.lo, horizon.hi) if isinstance(horizon, Free) else (total, total)
+        lo, hi = (
+            (max(horizon.lo, least), horizon.hi) if isinstance(horizon, Free) else (total, total)
+        )
         self.corners = mesh.breaks[[0, *np.flatnonzero(mesh.movable[1:-1]) + 1, -1]]
         shares = np.diff(self.corners)
         if len(shares) == 1:
@@ -124,7 +132,7 @@ class Phase:
         self.ends.read(0, self.ends.element.size - np.array([2, 1]), self.knots[[0, -1]])
 
     def _add_parameters(self, chosen: dict[str, int]) -> None:
-        problem, stage, guess, mesh, scales = self.setup
+        problem, stage, guess, mesh, scales, *_ = self.setup
         (lo, hi), labels = problem.model.p_box, labels_of(problem.model.p_layout)
         for i, size in zip(stage.free, scales.sizes[self.n + self.m :], strict=True):
             if labels[i] in chosen:
@@ -139,9 +147,10 @@ class Phase:
         self.ends.read(0, 2 * self.n + slots, self.q)
 
     def _add_states(self) -> None:
-        problem, _, guess, mesh, scales = self.setup
+        problem, _, guess, mesh, scales, *_ = self.setup
         states, old = problem.model.states, self.old
         lo, hi = (np.tile(end, (len(mesh.nodes), 1)) for end in (states.lo, states.hi))
+        lo[1:, self.setup.positive] = 0
         for node, box in ((0, problem.initial_box), (-1, problem.final_box)):
             lo[node], hi[node] = np.maximum(lo[node], box.lo), np.minimum(hi[node], box.hi)
         multipliers = 0
@@ -156,7 +165,7 @@ class Phase:
         self.ends.read(0, np.array([slots, self.n + slots]), self.x[[0, -1]])
 
     def _add_controls(self) -> None:
-        problem, _, guess, mesh, scales = self.setup
+        problem, _, guess, mesh, scales, *_ = self.setup
         controls, s = problem.model.controls, mesh.nodes[mesh.points]
         # A point on a break belongs to the earlier interval under Radau, else to the later.
         values = guess.control(s + (-1e-13 if mesh.scheme == "radau" else 1e-13))
@@ -177,7 +186,7 @@ class Phase:
             )
 
     def _add_dynamics(self) -> None:
-        _, _, _, mesh, scales = self.setup
+        _, _, _, mesh, scales, *_ = self.setup
         add, old, slots = self.assembly, self.old, np.arange(self.n)
         if old and old.mesh is mesh:
             multipliers = old.on_dynamics
@@ -197,7 +206,7 @@ class Phase:
         self.weights = self.weights[mesh.points]
 
     def _add_path_conditions(self) -> None:
-        problem, stage, _, mesh, scales = self.setup
+        problem, stage, _, mesh, scales, *_ = self.setup
         points, count = np.arange(len(mesh.points))[:, None], len(problem.integrals)
         slots = np.arange(1 + self.n, self.path.element.results)
         lo, hi = np.reshape([integral[1:] for integral in problem.integrals], (count, 2)).T
@@ -211,7 +220,7 @@ class Phase:
         self.path.write(self.constraints, points, slots[count:])
 
     def _add_end_conditions(self) -> None:
-        problem, stage, _, mesh, scales = self.setup
+        problem, stage, _, mesh, scales, *_ = self.setup
         upper = upper_limits(problem.boundary, problem.target)
         along = upper_limits(problem.constraints)[stage.on_states]
         # An end that is not a point still owes the constraints on states.
@@ -234,7 +243,7 @@ class Phase:
 
     def read(self, outcome: Outcome) -> Path:
         """This phase's part of the outcome."""
-        _, stage, _, mesh, _ = self.setup
+        _, stage, _, mesh, _, *_ = self.setup
         n, result, p = self.n, outcome.result, self.p.copy()
         z, on_z, on_g = result.x, result.bound_multipliers, result.multipliers
         inputs, seeds = outcome.inputs[self.path], outcome.seeds[self.path]

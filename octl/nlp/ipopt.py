@@ -98,6 +98,7 @@ class Program:
             "bound_relax_factor": 0,  # Or a root would be taken just below a bound of zero.
             "honor_original_bounds": "yes",
             "mu_strategy": "adaptive",
+            "barrier_tol_factor": 100,
             "mumps_pivot_order": 6,  # QAMD is quick, and copes with dense rows such as a free time.
             "mumps_mem_percent": 100,
             "mumps_permuting_scaling": 0,

@@ -135,7 +135,7 @@ HELPED = NAIVE | {
     "shuttle": shuttle(1e5, 1e4, (17 * DEGREE, -45 * DEGREE)),
 }
 # YAPSS's quickest (intervals, degree) that meets 1e-6.
-MESHES = dict(zip(NAIVE, [(2, 5), (7, 12), (56, 2), (9, 8), (4, 12), (160, 3)], strict=True))
+MESHES = dict(zip(NAIVE, [(2, 5), (7, 12), (59, 2), (9, 8), (4, 12), (160, 3)], strict=True))
 
 
 def with_octl(name, fixed=False):
