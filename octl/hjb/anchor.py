@@ -15,7 +15,7 @@ class Anchor:
     def __init__(self, level: Level) -> None:
         self.level, self.rise = level, 0.0
 
-    def drop(self, steps: int) -> None:
+    def drop(self, steps: float) -> None:
         """Shift the values, which have taken `steps` since the last call."""
         values = self.level.values
         node = self._lowest()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
+from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.tracing import Traced
 from octl.hjb.choices import Choices
@@ -129,7 +130,12 @@ class Equation:
             ca.vertcat(terms.controls.symbols, terms.disturbances.symbols),
             ca.vertcat(best.control, best.disturbance),
         )
-        step = ca.fmin(c.cfl / (pace + c.rate), stencil.dt * tempo)
+        # In false time `dt` is the share of each node's own step that is taken.
+        step = stencil.dt
+        if rules.probe.horizon == np.inf:
+            step *= ca.fmin(c.cfl / (pace + c.rate), tempo)
+        else:
+            step = ca.fmin(c.cfl / (pace + c.rate), step)
 
         def finish(value: ca.SX, t: ca.SX) -> ca.SX:
             x, fixed = stencil.x, stencil.tabulate
@@ -155,7 +161,7 @@ class Equation:
         if self.order <= 3:
             return self
         lower = Equation(self.rules, 3, self.edge, doom=self.doom)
-        lower.motion, lower.nonnegative = self.motion, self.nonnegative
+        lower.motion, lower.floor = self.motion, self.floor
         return lower
 
     @cached_property
@@ -173,15 +179,26 @@ class Equation:
         return Formula([t, x, *choices, density, self.constants.p], outputs)
 
     @cached_property
-    def nonnegative(self) -> bool:
-        """Whether the problem is stationary and no cost is below zero, as far as samples show."""
-        rules, model = self.rules, self.rules.model
-        if self.edge or rules.probe.horizon < np.inf or rules.rates.cost.min() < 0:
-            return False
-        costs = np.empty(rules.grid.shape)
-        at = [np.zeros(1), rules.grid.mesh, rules.controls.rest, model.p, model.calm]
+    def floor(self) -> float:
+        """What no stationary value on the problem's own grid is below, or −inf if not known."""
+        return self.floor_on(self.rules.grid)
+
+    def floor_on(self, grid: Grid) -> float:
+        """Known if no running cost on `grid` is below zero, as far as samples show."""
+        rules, model = self.rules.on(grid), self.rules.model
+        if self.edge or rules.probe.horizon < np.inf or self.rules.rates.cost.min() < 0:
+            return -np.inf
+        costs = np.empty(grid.shape)
+        at = [np.zeros(1), grid.mesh, rules.controls.rest, model.p, model.calm]
         rules.problem.running_cost.formula.bind(at, [[costs]])()
-        return not ((costs < 0).any() or (rules.terminal_costs() < 0).any())
+        if (costs < 0).any():
+            return -np.inf
+        # The target's boundary lies between its nodes and their neighbours.
+        ends = rules.target_nodes()
+        for i in range(grid.ndim):
+            ends = ends | np.roll(ends, 1, i) | np.roll(ends, -1, i)
+        paid = float(np.nanmin(rules.terminal_costs()[ends])) if ends.any() else 0.0
+        return paid if rules.compulsory and not rules.problem.discount_rate else min(paid, 0)
 
     def _depth(self, t: ca.SX, x: ca.SX) -> ca.SX:
         assert self.rules.exact_target

@@ -18,8 +18,8 @@ _WARNING = 0.25
 
 
 @keeping_tables()
-def value_of(answer: Answer, highest: float = np.inf) -> Value:
-    """The interpolant, which is infinite where the state is lost or worth more than `highest`."""
+def value_of(answer: Answer, highest: float, baseline: float) -> Value:
+    """The interpolant plus `baseline`; infinite where the state is lost or above `highest`."""
     reader, level = _Reader(answer), answer.level
     rules, t, x = reader.rules, reader.t, reader.x
     raw, patched = reader.lines(answer.layers)
@@ -31,7 +31,7 @@ def value_of(answer: Answer, highest: float = np.inf) -> Value:
     if answer.doom is not None:
         doomed = reader.lines(answer.doom, patches=False)[0].linear() > 0.5
         lost = ca.logic_or(lost, ca.logic_and(doomed, ca.logic_not(patched)))
-    value = ca.if_else(lost, np.inf, value)
+    value = ca.if_else(lost, np.inf, value + rules.numbers(baseline))
     payoff = rules.problem.terminal_cost(t, x, x, reader.constants.p)
     value = ca.if_else(reader.feasible(x), ca.if_else(reader.arrived(x), payoff, value), np.inf)
     return Value(rules.model.states, Formula([t, x], [value]), level.grid)

@@ -72,12 +72,12 @@ class Level:
         self.rate = 0 if equation.doom else rules.problem.discount_rate
         # If arrival is optional, leaving the grid is a lesser evil than breaking a constraint.
         self.wall = 1 if equation.doom else setting.charge * (1 if rules.compulsory else 2)
-        self.least = 0 if equation.doom or equation.nonnegative else -np.inf
-        # A steady state needs only stability, which three stages keep up to a step of 1.43. In
-        # true time an overshoot at a jump would stay, so there four stages each go about half way.
+        own = equation.rules.grid
+        wider = ((np.array([own.lo - grid.lo, grid.hi - own.hi]) > 0) & ~own.periodic).any()
+        self.least = 0 if equation.doom else equation.floor_on(grid) if wider else equation.floor
+        # In true time an overshoot at a jump would stay, so four stages each go about half way.
         long = rules.probe.horizon < np.inf and equation.order > 1
-        steady = not long and equation.order > 1 and not rules.reflects
-        self.cfl = setting.cfl * (1.35 if steady else 1.15 if long else 1)
+        self.cfl = setting.cfl * (1.15 if long else 1)
         pins = rules.exact_target or equation.edge
         self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
         for patch in patches:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from octl.core.errors import SolveError
 from octl.core.progress import progress
 from octl.hjb.anchor import Anchor
 from octl.hjb.anderson import Anderson, dot
+from octl.hjb.drift import Drift
 from octl.hjb.level import Level, narrowed
 from octl.hjb.resample import resample
 
@@ -25,20 +27,26 @@ _CROSSINGS, _PATIENCE = 40, 25
 _HISTORY = 5e7
 
 
+class UnsettledError(SolveError):
+    """The march did not come to rest."""
+
+
 class March:
     """Blocks of steps, with a leap ahead whenever successive blocks move the same way."""
 
     def __init__(self, level: Level) -> None:
         self.level, self.steps, self.change = level, 0, np.inf
-        self.travelled = 0.0
+        self.travelled, self._stride = 0.0, 1.0
         self._rates: list[tuple[float, float]] = []
         self._changes: list[tuple[float, float]] = []
         equation, rules = level.equation, level.rules
         # With no discount and no end, the equation fixes the values only up to a constant. If no
         # cost is negative the least value is zero; otherwise only true time finds the constant.
         floating = not (level.rate or rules.exact_target or equation.edge or equation.doom)
-        self.anchor = Anchor(level) if floating and equation.nonnegative else None
+        self.anchor = Anchor(level) if floating and equation.floor == 0 else None
         timed = floating and not self.anchor
+        endless = level.rate and not (rules.exact_target or equation.edge)
+        self._drift = Drift(level) if endless else None
         # Steps suit a typical control: the update shortens those too long for the one it finds.
         controls = min(level.setting.controls, rules.controls, key=lambda c: (c.hi - c.lo).sum())
         typical = narrowed(controls, 1 / 4 if rules.exact_target and not rules.reflects else 1 / 20)
@@ -71,9 +79,13 @@ class March:
             moved = self._advance()
             relative = self._measure(moved)
             ratio, cosine = _compare(relative, earlier)
-            yield self._at_rest(None if earlier is None else cosine, precise)
+            drifting = self._drift and self._drift.watch(moved, self._block * self._stride)
+            at_rest = self._at_rest(None if earlier is None else cosine, precise)
+            yield at_rest and not (precise and drifting)
             earlier = relative
-            if cosine > 0.995 and ratio > 0.3 and not level.equation.doom:
+            if self._drift and self._drift.remove():
+                self._changes, earlier = [], None
+            elif cosine > 0.995 and ratio > 0.3 and not level.equation.doom:
                 moved *= ratio / max(1 - ratio, 0.02)
                 level.values += moved
                 level.impose()
@@ -81,6 +93,10 @@ class March:
             # A slow drift shows its rate only over longer blocks.
             if cosine > 0.9 and ratio > 0.8 and self.change < _FLUTTER:
                 self._block, self._changes, earlier = 2 * self._block, [], None
+            # Full steps can overshoot at a jump for ever, and half steps cannot.
+            if self._stride == 1 and self.change > _FLUTTER / 2 and self._stalled(cosine)[0]:
+                self._stride, self._changes, earlier = 0.5, [], None
+                self._block *= 2
             del moved
 
     def _diffuse(self, precise: bool) -> Iterator[bool]:
@@ -109,11 +125,17 @@ class March:
         """Take a block of steps, and return the change."""
         before = self.level.values.copy()
         for _ in range(self._block):
-            self.level.stepper.step(0, 1)
+            self.level.stepper.step(0, self._stride)
         self.steps += self._block
         self.level.check()
+        if self.level.values.min() < -1e6 * self.level.wall and not self.level.equation.edge:
+            raise UnsettledError(
+                f"The values on {self.level.grid!r} fell without limit. Check that the cost is "
+                "bounded below, or try a finer grid.",
+                self.level.values.copy(),
+            )
         if self.anchor:
-            self.anchor.drop(self._block)
+            self.anchor.drop(self._block * self._stride)
         return np.subtract(self.level.values, before, out=before)
 
     def _measure(self, moved: np.ndarray) -> np.ndarray:
@@ -140,6 +162,13 @@ class March:
         signed, sizes = np.transpose(self._rates[len(self._rates) // 2 :])
         return abs(signed.sum()) > sizes.sum() / 3 or sizes[-4:].max() < sizes[:4].min() / 2
 
+    def _stalled(self, cosine: float) -> np.ndarray:
+        """Whether the mean change, and the median, have stopped falling and go nowhere."""
+        if len(self._changes) <= 8 or cosine >= 0.9:
+            return np.zeros(2, bool)
+        sizes = np.array(self._changes) + 1e-300
+        return sizes[-4:].min(axis=0) > 0.8 * sizes[:-4].min(axis=0)
+
     def _at_rest(self, cosine: float | None, precise: bool) -> bool:
         rounding = 30 * np.finfo(self.level.values.dtype).eps
         if self.change <= rounding:
@@ -149,9 +178,7 @@ class March:
         sizes = np.array(self._changes) + 1e-300
         # The sum of a geometric series with the last ratio.
         left = sizes[-1] / np.maximum(1 - sizes[-1] / sizes[-2], 0.02)
-        stalled = np.zeros(2, bool)
-        if len(sizes) > 8:
-            stalled = (sizes[-4:].min(axis=0) > 0.8 * sizes[:-4].min(axis=0)) & (cosine < 0.9)
+        stalled = self._stalled(cosine)
         if not precise and cosine < 0.5 and self.change < _FLUTTER / 2:
             return True
         slack = 1 if precise else 10

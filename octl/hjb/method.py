@@ -13,6 +13,7 @@ from octl.core.grid_rules import GridRules
 from octl.core.method import Method, Solution
 from octl.core.problem import Problem
 from octl.core.tracing import scalar, trace
+from octl.hjb.baseline import without_baseline
 from octl.hjb.calibration import calibrate
 from octl.hjb.differences import ORDERS
 from octl.hjb.equation import Equation
@@ -97,17 +98,20 @@ class HJB(Method):
         solution = self._once(statement)
         return solution if self.tol is None else self._refine(solution, self.tol)
 
-    def prepare(self, problem: Problem, order: int) -> tuple[Solver, Setting]:
-        """A solver for `problem`, and the first guess at its setting."""
+    def prepare(self, problem: Problem, order: int) -> tuple[Solver, Setting, float]:
+        """A solver, the first guess at its setting, and what to add to the values it finds."""
         rules, signature = GridRules(problem, self.grid), problem.model.signature("t x p")
         edge = None if self.edge is None else trace(self.edge, "edge", signature, scalar)
+        check_defined(rules)
+        reduced, baseline = (problem, 0.0) if edge else without_baseline(rules)
+        rules = GridRules(reduced, self.grid) if baseline else rules
         # Small grids would lose more by compiling twice, and noise needs second differences.
         mixed = self.precision is None and self.grid.size >= 20_000 and not rules.reflects
         # Doubled, so that whatever is worth over half the charge is known to have paid it.
         setting = Setting(
             rules.controls, 2 * rules.charge, rules.reflects, self.cfl, self._dtype, mixed
         )
-        return Solver(Equation(rules, order, edge), self.memory), setting
+        return Solver(Equation(rules, order, edge), self.memory), setting, baseline
 
     @property
     def _dtype(self) -> type:
@@ -122,12 +126,11 @@ class HJB(Method):
         working = stepper_bytes(self.grid.shape, self.order, self._dtype) + 40 * size
         slices = slices_bytes(size, self.memory) if finite else 0
         require_memory(working + slices, f"HJB on {self.grid!r}", "Use fewer nodes.")
-        solver, setting = self.prepare(problem, self.order)
-        check_defined(solver.rules)
+        solver, setting, baseline = self.prepare(problem, self.order)
         check_noise(solver.equation)
         answer = solver.solve(self.grid, calibrate(solver, setting))
         values, setting = (
-            np.where(answer.lost, np.inf, answer.values.astype(float)),
+            np.where(answer.lost, np.inf, answer.values.astype(float) + baseline),
             answer.level.setting,
         )
         policy = policy_of(answer)
@@ -139,7 +142,7 @@ class HJB(Method):
             # Traced, since a Python function could not be saved.
             method=self.replace(edge=solver.equation.edge),
             values=values,
-            value=value_of(answer, highest),
+            value=value_of(answer, highest, baseline),
             policy=policy,
             order=answer.level.equation.order,
             charge=setting.charge,

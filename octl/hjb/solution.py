@@ -123,9 +123,10 @@ class HJBSolution(Solution):
 
     @cached_property
     def _accuracy(self) -> Accuracy:
-        solver, setting = self.method.prepare(self.problem, self.order)
+        solver, setting, baseline = self.method.prepare(self.problem, self.order)
         setting.controls.lo, setting.controls.hi = self.control_range
-        return estimate(solver, setting._replace(charge=self.charge), self.values, self.order)
+        setting = setting._replace(charge=self.charge)
+        return estimate(solver, setting, self.values - baseline, self.order)
 
     def _plane(self, at: Any) -> fields.Plane:
         try:

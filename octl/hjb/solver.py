@@ -13,8 +13,8 @@ from octl.hjb.equation import Equation
 from octl.hjb.evolving import evolve
 from octl.hjb.interpolant import extend, unextend
 from octl.hjb.level import Level, Patch, Setting
-from octl.hjb.march import March
-from octl.hjb.stationary import UnsettledError, climb, single_will_do
+from octl.hjb.march import March, UnsettledError
+from octl.hjb.stationary import climb, single_will_do
 from octl.hjb.zoom import zoom
 
 _ATTEMPTS = 5

@@ -4,22 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from octl.core.errors import SolveError
 from octl.core.grid import Grid
 from octl.hjb.continuation import filled
 from octl.hjb.equation import Equation
 from octl.hjb.level import Level, Patch, Setting
-from octl.hjb.march import March
+from octl.hjb.march import March, UnsettledError
 from octl.hjb.resample import halved, resample
 
 _COARSEST = 20
 # If the last refinement moved the values by more than this share, their error is far above the
 # rounding of single precision.
 _COARSE = 1e-3
-
-
-class UnsettledError(SolveError):
-    """The march did not come to rest."""
 
 
 def ladder(grid: Grid) -> list[Grid]:
@@ -79,7 +74,7 @@ def _rungs(equation: Equation, grid: Grid) -> list[tuple[Equation, Grid]]:
     rules = equation.rules
     # An undiscounted path that may stay for ever would keep a coarse grid's error for ever.
     forgets = rules.problem.discount_rate or rules.compulsory or rules.reflects
-    anchored = equation.nonnegative and not rules.exact_target
+    anchored = equation.floor == 0 and not rules.exact_target
     grids = ladder(grid) if forgets or anchored else [grid]
     falling = rules.compulsory and equation.sturdy is not equation
     return [(equation.sturdy, grids[0])] * falling + [(equation, rung) for rung in grids]

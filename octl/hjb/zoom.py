@@ -25,7 +25,7 @@ _TRUSTED = 0.8
 def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
     """Patches from the widest to the narrowest; none if `grid` resolves the target well."""
     rules = equation.rules
-    if rules.exact_target is None or rules.reflects or not equation.nonnegative:
+    if rules.exact_target is None or rules.reflects or equation.floor == -np.inf:
         return []
     patches: list[Patch] = []
     for box in reversed(_boxes(equation.sturdy, grid, setting)):

@@ -11,7 +11,7 @@ def octl_pendulum():
     import octl
     from tests.bridge.problems import pendulum
 
-    method = octl.HJB
+    method = octl.HJB  # Loads its modules, which is not timed.
 
     def work():
         problem = pendulum()

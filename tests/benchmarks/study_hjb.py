@@ -1,16 +1,19 @@
 """HJB against closed forms: values, closed loops, error estimates and orders.
 
 Run `python -m tests.benchmarks.study_hjb [NAME ...]` from the root of the repository.
-`memory` and `memory-finite` run only when named.
+`systems`, `threads`, `memory` and `memory-finite` run only when named.
 """
 
 import resource
 import sys
 import time
+import timeit
+from functools import partial
 
 import numpy as np
 
 import octl
+from octl.native import using_threads
 from tests.bridge import problems as shared
 from tests.hjb import problems as own
 
@@ -91,6 +94,49 @@ def pendulum():
     )
 
 
+def policies():
+    """The time of one call, for one state."""
+    cases = {
+        "pendulum": (shared.pendulum(), 201),
+        "minimum time": (shared.minimum_time().problem, 101),
+        "four states, finite horizon": (shared.two_masses().problem.replace(horizon=0.5), 15),
+    }
+    for name, (problem, nodes) in cases.items():
+        policy = octl.solve(problem, octl.HJB(octl.Grid(problem.model, nodes))).policy
+        x = np.full(problem.model.states.size, 0.3)
+        seconds = min(timeit.repeat(partial(policy, x), number=2000, repeat=9)) / 2000
+        print(f"policy, {name}: {seconds * 1e6:.1f} µs")
+
+
+def systems():
+    """Each ready system on its own grid, from its own start."""
+    for name, entry in octl.systems.catalogue.items():
+        if grid := entry.grid:
+            problem, started = entry.problem(), time.process_time()
+            solution = octl.solve(problem, octl.HJB(grid))
+            seconds, value = time.process_time() - started, solution.value(problem.initial_box[0])
+            run = octl.simulate(problem, solution.policy)
+            print(f"{name:18} {seconds:4.1f} s  value {value:.4g}  closed loop {run.cost:.4g}")
+
+
+def threads():
+    """Whole solves by the wall clock, so it needs two idle cores."""
+    masses = shared.two_masses().problem
+    cases = {
+        "pendulum": (shared.pendulum(), 600),
+        "Dubins car": (octl.systems.dubins_car(), 101),
+        "two masses, finite horizon": (masses.replace(horizon=0.5), 31),
+    }
+    for name, (problem, nodes) in cases.items():
+        solve = partial(octl.solve, problem, octl.HJB(grid := octl.Grid(problem.model, nodes)))
+        seconds = []
+        for count in (2, 2, 1):  # The first compiles.
+            with using_threads(count):
+                seconds.append(timeit.timeit(solve, number=1))
+        _, two, one = seconds
+        print(f"{name}, {grid.size:,} nodes: {one:.1f} s, on two threads {one / two:.2f}× faster")
+
+
 def memory(problem):
     """The whole process's peak, so run it alone."""
     grid, started = octl.Grid(problem.model, 51), time.process_time()
@@ -101,8 +147,9 @@ def memory(problem):
 
 if __name__ == "__main__":
     np.set_printoptions(precision=4)
-    others = {"boat": boat, "orders": orders, "pendulum": pendulum}
+    others = {"boat": boat, "orders": orders, "pendulum": pendulum, "policies": policies}
     names, masses = sys.argv[1:] or [*CASES, *others], shared.two_masses().problem
+    others |= {"systems": systems, "threads": threads}
     others["memory"] = lambda: memory(masses)
     others["memory-finite"] = lambda: memory(masses.replace(horizon=0.1))
     for name in names:

@@ -231,3 +231,33 @@ def test_consumption_cannot_draw_on_capital_beyond_the_grid():
 
     assert solution.value([k]) == pytest.approx(-np.log(c) / 0.05, rel=1e-4)
     assert solution.policy([k]) == pytest.approx([c], rel=1e-3)
+
+
+@pytest.mark.parametrize("constant", [-10, 1e4])
+def test_a_constant_cost_only_shifts_discounted_values(constant):
+    case = shared.regulator(rate=0.01)
+    problem = case.problem.replace(running_cost=lambda x, u: constant + x @ x + u.a**2)
+    x = np.array([[1, 0], [0.3, -0.6]])
+
+    solution = solve(problem, HJB(case.grid(41)))
+
+    assert solution.value(x) - constant / 0.01 == pytest.approx(case.exact(x), abs=1e-3)
+    assert solution.values[30, 20] == pytest.approx(solution.value(x[0]), abs=1e-6)
+    assert solution.error_map[30, 20] < 0.01
+
+
+@pytest.mark.slow
+def test_a_light_discount_does_not_end_the_march_early():
+    def cost(x, u):
+        return 2 * (1 - np.cos(x.theta - 0.2)) + 0.1 * x.omega**2 + 0.1 * u.tau**2
+
+    problem = shared.pendulum().replace(running_cost=cost, discount_rate=0.01)
+    # The cheapest angle to hold. Getting there from itself can gain only a little.
+    angles = np.linspace(0, 0.2, 2001)
+    holding = 2 * (1 - np.cos(angles - 0.2)) + 0.1 * (9.81 * np.sin(angles)) ** 2
+
+    solution = solve(problem, HJB(Grid(problem.model, 150)))
+
+    assert solution.value([angles[holding.argmin()], 0]) == pytest.approx(
+        holding.min() / 0.01, rel=0.01
+    )
