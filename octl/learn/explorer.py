@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from octl.core.checks import numbers, positive, whole
-from octl.core.errors import ModelError
+from octl.core.errors import ModelError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.grid import Grid
+from octl.core.method import features_of
+from octl.core.problem import Problem
 from octl.learn.learner import Learner
 from octl.learn.source import Source
 
@@ -71,6 +73,17 @@ class Explorer(Learner):
         for name in names:
             if (given := getattr(self, name)) is not None and np.size(given):
                 raise ModelError(f"`{name}` has no meaning here, for {where}. Leave it out.")
+
+    def require_an_end(self, statement: Any) -> None:
+        """Raise UnsupportedError for a Problem whose returns over finite actions grow for ever."""
+        features = features_of(statement)
+        endless = Feature.INFINITE_HORIZON in features and Feature.TARGET not in features
+        if isinstance(statement, Problem) and endless and not statement.discount_rate:
+            raise UnsupportedError(
+                f"With no discount, horizon or target, the values that {type(self).__name__} "
+                "learns would grow for ever. Give the problem a `discount_rate`, or use "
+                "octl.learn.PolicyGradient or octl.learn.FittedValueIteration."
+            )
 
     def discount_given(self, stated: float | None) -> float:
         """The discount to learn with, given the statement's own, if it has one."""

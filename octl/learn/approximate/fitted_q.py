@@ -1,6 +1,7 @@
 """Fitted Q iteration."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from functools import reduce
 from typing import Any, ClassVar
@@ -18,6 +19,9 @@ from octl.learn.explorer import Explorer, schedule
 from octl.learn.history import checkpoint_times
 from octl.learn.log import Log
 
+# States enough that every action has been tried among them.
+_LEAF = 256
+
 
 class FittedQ(Explorer):
     """Regress Q(x, a) on r + γ max Q(x′, ·) over all transitions so far, again and again.
@@ -30,8 +34,8 @@ class FittedQ(Explorer):
     Data are gathered ε-greedily, in as many rounds as `checkpoints`.
     A `Log` is used whole, and each of its actions counts as the nearest of `actions`.
     Between rounds, seldom visited places earn a bonus, and a random action is held for a while.
-    The last round takes up to `iterations` fits, by default 2/(1 − γ) up to 1,000; the others
-    take a quarter. Raises SolveError, whose `last` holds the history, if the estimates diverge.
+    The last round takes up to `iterations` fits, by default 4/(1 − γ) up to 2,000; the others
+    take an eighth. Raises SolveError, whose `last` holds the history, if the estimates diverge.
     """
 
     supports: ClassVar[frozenset[Feature]] = STATIONARY | {Feature.LOG}
@@ -49,12 +53,16 @@ class FittedQ(Explorer):
         if self.iterations is not None:
             self._set(iterations=whole("iterations", self.iterations))
 
+    def check(self, statement: Any) -> None:
+        super().check(statement)
+        self.require_an_end(statement)
+
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         watch, fit, log, batches = Watch(self, arena.span), None, arena.log, []
         usual = _usual(arena, len(log) if log else self.steps)
         approximator = usual if self.approximator is None else self.approximator
-        iterations = self.iterations or math.ceil(2 * min(arena.span, max(arena.limit, 100), 500))
+        iterations = self.iterations or math.ceil(4 * min(arena.span, max(arena.limit, 100), 500))
         stops = [len(log)] if log else checkpoint_times(self.steps, self.checkpoints)
         for stop in arena.stages(stops):
             batches.append(self._logged(arena, log) if log else self._gather(arena, fit, stop))
@@ -72,8 +80,10 @@ class FittedQ(Explorer):
             watch.see(np.abs(rewards).max(), 0)
             if not (last or arena.count):
                 rewards = rewards + 0.5 * _novelty(arena.box(after), rewards)
-            count = iterations if last else math.ceil(iterations / 4)
-            size = _iterate(arena, fit, q, rewards, after, ended, count)
+            count = iterations if last else math.ceil(iterations / 8)
+            # A false hope makes a round explore, but nothing would correct one in the answer.
+            ceiling = _nearby_maximum(arena.box(x), arena.box(after)) if last else np.max
+            size = _iterate(arena, fit, q, rewards, after, ended, count, ceiling)
             watch.see(np.abs(rewards).max(), size)
             if watch.mark(stop, arena.greedy(fit)):
                 break
@@ -129,6 +139,7 @@ def _iterate(
     after: np.ndarray,
     ended: np.ndarray,
     count: int,
+    ceiling: Callable[[np.ndarray], Any],
 ) -> float:
     """Fit up to `count` times, from the estimates `q` at `after`. Returns the largest target."""
     ahead, barred = fit.design(after), np.where(arena.allowed(after), 0, -np.inf)
@@ -141,10 +152,22 @@ def _iterate(
         q = fit.predict(ahead)
         if not arena.count:
             # The maximum seeks out any overshoot, and would feed on it.
-            np.clip(q, targets.min(), targets.max(), out=q)
+            np.clip(q, targets.min(), np.reshape(ceiling(targets), (-1, 1)), out=q)
         if np.abs(targets - before).max() <= 1e-5 * np.ptp(targets):
             break
     return np.abs(targets).max()
+
+
+def _nearby_maximum(x: np.ndarray, points: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From a number at each row of `x`, the largest in the k-d tree's leaf near each point."""
+    from scipy.spatial import KDTree
+
+    distinct, which = np.unique(x, axis=0, return_inverse=True)
+    tree = KDTree(distinct)
+    leaves = np.argsort(tree.indices) * max(len(distinct) // _LEAF, 1) // len(distinct)
+    order, nearest = np.argsort(leaves[which]), leaves[tree.query(points, eps=1)[1]]
+    starts = np.flatnonzero(np.diff(leaves[which][order], prepend=-1))
+    return lambda numbers: np.maximum.reduceat(numbers[order], starts)[nearest]
 
 
 def _novelty(scaled: np.ndarray, rewards: np.ndarray) -> np.ndarray:

@@ -109,6 +109,10 @@ class SemiGradientSarsa(_SemiGradient):
         super().__post_init__()
         schedule(self.epsilon)
 
+    def check(self, statement: Any) -> None:
+        super().check(statement)
+        self.require_an_end(statement)
+
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         traces, (first, last) = _Traces(self, arena, len(arena.choices)), schedule(self.epsilon)

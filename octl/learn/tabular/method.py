@@ -80,6 +80,7 @@ class Tabular(Explorer):
                 f"the grid's MDP, or {name}(grid=grid) to sample the problem's own motion."
             )
         super().check(statement)
+        self.require_an_end(statement)
         if features_of(statement) & {Feature.TIME_VARYING, Feature.FINITE_HORIZON} == {
             Feature.TIME_VARYING
         }:

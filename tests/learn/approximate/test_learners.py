@@ -190,6 +190,7 @@ def test_on_an_mdp_one_feature_a_state_is_value_iteration():
     [
         (PROBLEM, learn.FittedQ(learn.Tiles), r"Tiles\(\)"),
         (PROBLEM, learn.SemiGradientSarsa(actions=[-2, 2]), "within"),
+        (PROBLEM.replace(discount_rate=0), learn.FittedQ(), "discount_rate"),
         (PROBLEM, learn.LSTD(), "`policy` must be a function"),
         (PROBLEM.replace(horizon=5), learn.FittedQ(), "finite horizon"),
         (garnet(4, 2, 2), learn.TD(np.ones((3, 2)), policy=0), "each of 4 states"),
@@ -200,6 +201,25 @@ def test_on_an_mdp_one_feature_a_state_is_value_iteration():
 def test_mistakes_are_named(statement, method, message):
     with pytest.raises(octl.ModelError, match=message):
         octl.solve(statement, method)
+
+
+@pytest.mark.slow
+def test_fitted_q_reaches_a_target_in_nearly_the_least_time():
+    model = octl.Model(
+        lambda x, u: (x.v, u.a),
+        states={"p": octl.Real(span=(-2, 2)), "v": octl.Real(span=(-2, 2))},
+        controls={"a": octl.Real(-1, 1)},
+    )
+    problem = octl.Problem(
+        model,
+        running_cost=1,
+        horizon=octl.Free(),
+        target=lambda x: x @ x <= 0.09,
+        initial={"p": 1, "v": 0},
+    )
+    policy = octl.solve(problem, learn.FittedQ(rng=0)).policy
+    # Bang-bang control takes 2 to reach the very centre.
+    assert octl.simulate(problem, policy, duration=10).cost < 2
 
 
 @pytest.mark.slow
