@@ -134,7 +134,7 @@ plt.show()
 # 1. With `slip=0` the short way takes five moves. Write down the value of the start as a sum in γ.
 #    Check it with `octl.solve(...).initial_value`.
 # 2. Make each step dearer. Find, to two digits, the `step` at which the first move changes from
-#    "up" to "right"; `plan.at((2, 0))` gives the move. What does the robot do at `step=-2`, and why?
+#    "up" to "right"; `plan.at((2, 0))` gives the move. Explain what the robot does at `step=-2`.
 # 3. After which sweep is `greedy(world, iterates[k])` first optimal? Check with `evaluate`. How
 #    wrong are the values then? Why can a policy be right long before its values are?
 # 4. In the forest, stop when a sweep changes no value by more than 0.01. Predict the error, then

@@ -148,8 +148,8 @@ plt.show()
 #    the cloud for dt = 0.2, and check it from `chances`. For which dt is there no cloud at all?
 # 2. Values can be poor and the policy good. On 21×21 nodes, compare `solution.value([1, 0])` and
 #    `octl.simulate(cart, solution.policy, initial=[1, 0]).cost` with `exact([1, 0])`.
-# 3. Pass `actions=5` to the Bridge, and refine the grid from 21 to 161 nodes. Why does the error
-#    stop falling? Does `solution.error` notice?
+# 3. Pass `actions=[-2, -1, 0, 1, 2]` to the Bridge, and refine the grid from 21 to 161 nodes.
+#    Why does the error stop falling? Does `solution.error` notice?
 # 4. Pass `weights="nearest"` and `dt=0.02`. Below which speed does the MDP's cart never move?
 #    Check with `to_mdp(...).matrices()`, and look at `solution.plot()`.
 # 5. From your run with 161×161 nodes, estimate the nodes that four states need for the same error.

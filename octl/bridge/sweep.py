@@ -36,10 +36,7 @@ class Sweep:
         if self.planned and chain.steps and (chain.varying or chain.adaptive):
             self._backwards(chain.steps)
             return
-        # With no discount, one action a node may well never arrive, and so prefer the charge.
-        if chain.adaptive and start is not None and chain.step.discount < 1:
-            self._offer(np.tile(self._idle, (len(start), 1)), start)
-        else:
+        if not (chain.adaptive and start is not None and self._resume(start)):
             self._solve(mdp := chain.mdp(), start)
             # A search over policies learns no values, so its policy's own stand in.
             searched = self.answer.values is None
@@ -84,8 +81,8 @@ class Sweep:
         steps = self._total(np.ones_like(self._followed[1]), 1, 0, tol=0.1)
         return np.where(steps < _FOREVER / 2, steps * self.chain.dt, np.inf)
 
-    def _solve(self, mdp: MDP, start: np.ndarray | None = None) -> None:
-        method = self._method
+    def _solve(self, mdp: MDP, start: np.ndarray | None = None, method: Any = None) -> None:
+        method = method or self._method
         if isinstance(method, Planner) and method.tol == DEFAULT_TOL:
             method = method.replace(tol=None)  # The same, unless costs are too large to hold it.
         if self.planned and start is not None:
@@ -103,14 +100,25 @@ class Sweep:
         policy.formula.bind([np.array([k * chain.dt]), grid.mesh], [controls])()
         return controls.reshape(grid.size, -1)
 
-    def _offer(self, kept: np.ndarray, costs: np.ndarray) -> None:
+    def _offer(self, kept: np.ndarray, costs: np.ndarray, method: Any = None) -> None:
         """Solve with two actions at each node: `kept`, and the best against `costs`."""
         offered = np.stack([kept, self._propose(costs, 0)], axis=1)
-        self._solve(self.chain.stage(0, offered), costs)
+        self._solve(self.chain.stage(0, offered), costs, method)
         self.costs, self.controls = (
             -self.answer.values[None],
             self.controls_of(self.answer, offered),
         )
+
+    def _resume(self, start: np.ndarray) -> bool:
+        """Try the actions that are best against `start`, and say whether they come near it.
+
+        With no discount they may circle the goal for ever, and so prefer the charge.
+        """
+        self._offer(np.tile(self._idle, (len(start), 1)), start, ModifiedPolicyIteration())
+        now, before = (
+            np.quantile(np.minimum(v, self.rules.charge), 0.1) for v in (self.costs, start)
+        )
+        return bool(now <= before + abs(before))
 
     def _adapt(self) -> None:
         for _ in progress("Bridge", range(_MOST_ROUNDS)):

@@ -56,9 +56,13 @@ class Probe:
         return [a.reshape(*shape, -1) for a in self.formula(*flat, self.model.p)]
 
     def slopes(self, u: np.ndarray) -> np.ndarray:
-        """∂f/∂x over a fiftieth of the box, (..., points, states, states), for each control."""
-        nudges = np.diag(self.width / 100)[:, None, :]
-        ahead, behind = (self.rates(u[..., None, :], self.x + s * nudges).drift for s in (1, -1))
+        """∂f/∂x over a fiftieth of the box, (..., points, states, states), for each control.
+
+        Above eight states it takes fewer points, so that the work stays in hand.
+        """
+        nudges, count = np.diag(self.width / 100)[:, None, :], max(2**14 // self.grid.ndim**2, 2)
+        x, t = self.x[-count:], self.t[-count:]
+        ahead, behind = (self.rates(u[..., None, :], x + s * nudges, t).drift for s in (1, -1))
         return np.moveaxis(ahead - behind, -3, -1) / (self.width / 50)
 
     def tempo(self, u: np.ndarray) -> float:

@@ -1,15 +1,28 @@
-from .average import AveragePlan, AverageReward
-from .linear_program import LinearProgram
-from .model import MDP
-from .parts import backup, evaluate, greedy, occupancy, q_values
-from .plan import Plan
-from .planners import (
-    ModifiedPolicyIteration,
-    Planner,
-    PolicyIteration,
-    ValueIteration,
-    default_planner,
-)
-from .ready import car_rental, forest, gambler, garnet, inventory, river_swim
-from .sampling import Episodes, sample, step
-from .worlds import cliff_walk, four_by_three, gridworld, jump_world
+from .average import AveragePlan as AveragePlan
+from .average import AverageReward as AverageReward
+from .linear_program import LinearProgram as LinearProgram
+from .model import MDP as MDP
+from .parts import backup as backup
+from .parts import evaluate as evaluate
+from .parts import greedy as greedy
+from .parts import occupancy as occupancy
+from .parts import q_values as q_values
+from .plan import Plan as Plan
+from .planners import ModifiedPolicyIteration as ModifiedPolicyIteration
+from .planners import Planner as Planner
+from .planners import PolicyIteration as PolicyIteration
+from .planners import ValueIteration as ValueIteration
+from .planners import default_planner as default_planner
+from .ready import car_rental as car_rental
+from .ready import forest as forest
+from .ready import gambler as gambler
+from .ready import garnet as garnet
+from .ready import inventory as inventory
+from .ready import river_swim as river_swim
+from .sampling import Episodes as Episodes
+from .sampling import sample as sample
+from .sampling import step as step
+from .worlds import cliff_walk as cliff_walk
+from .worlds import four_by_three as four_by_three
+from .worlds import gridworld as gridworld
+from .worlds import jump_world as jump_world

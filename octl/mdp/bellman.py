@@ -71,8 +71,9 @@ class Bellman:
 
     def contested(self, window: float) -> np.ndarray:
         """A mask of the states where a second action may be within `window` of the best."""
-        lifts = (self._lifts + window).repeat(1 << int(sweeps.TILE))[: self.pairs.states]
-        return (self._rival + lifts >= self._result) & (self._rival > -np.inf)
+        highest = (self._lifts + window).repeat(1 << int(sweeps.TILE))[: self.pairs.states]
+        highest += self._rival
+        return (highest >= self._result) & (self._rival > -np.inf)
 
     def adopt(self, choice: np.ndarray) -> None:
         """Make these pairs the ones to beat."""

@@ -200,5 +200,8 @@ def _decide(run: Iteration, values: np.ndarray) -> np.ndarray:
     size = np.abs(run.values).max(where=run.bellman.choice >= 0, initial=0)
     window = 2 * run.error * min(1, 3 / max(run.steps, 1)) + 4 * plain.rounding(size)
     if run.reduction.merged:
-        return ties.onward(plain, values, window, np.full(plain.states, -1), plain.live)
-    return ties.onward(plain, values, window, run.bellman.choice, run.bellman.contested(window))
+        choice, contested = np.full(plain.states, -1), plain.live
+    else:
+        choice, contested = run.bellman.choice, run.bellman.contested(window)
+    del run.bellman  # Its memory makes room for the search among ties.
+    return ties.onward(plain, values, window, choice, contested)

@@ -1,7 +1,8 @@
-"""Prints the bridge's accuracy figures, or only the parts named: pendulum refine ladder memory."""
+"""Prints the figures of docs/bridge.md and docs/mdp.md, or only those of the functions named."""
 
 import resource
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +67,44 @@ def memory():
     print(f"values {case.error(solution):.1%}, closed loop {excess:+.1%}, peak {peak:.0f} MB")
 
 
+def transitions():
+    """Peak bytes for each of ten million transitions, the MDP's own included, while solving."""
+    problem, grid, _ = swing(316)
+    makers = {
+        "Garnet, 10 actions, 10 successors": lambda: octl.mdp.garnet(100_000, rng=0),
+        "Garnet, 4 actions, 3 successors": lambda: octl.mdp.garnet(833_334, 4, 3, rng=0),
+        "pendulum": lambda: octl.to_mdp(problem, grid),
+        "forest": lambda: octl.mdp.forest(3_333_334, 0.99),
+    }
+    octl.solve(octl.to_mdp(problem, grid.resized([50, 51])))  # Loading code is not counted.
+    for name, make in makers.items():
+        tracemalloc.start()
+        mdp = make()
+        stored, count = tracemalloc.get_traced_memory()[0], mdp.transitions.nnz
+        tracemalloc.reset_peak()
+        octl.solve(mdp)
+        peak = tracemalloc.get_traced_memory()[1]
+        print(f"{name}: {peak / count:.1f}, of which {stored / count:.1f} are the MDP")
+        tracemalloc.stop()
+
+
+def systems():
+    """Each ready system on its own grid: the value at the start, and the closed loop's cost."""
+    rows = []
+    for name, entry in octl.systems.catalogue.items():
+        if entry.grid:
+            problem = entry.problem()
+            solution = octl.solve(problem, octl.Bridge(entry.grid, octl.ValueIteration()))
+            ending = problem if problem.target else problem.replace(horizon=14)
+            best = octl.solve(ending, octl.Collocation(tol=1e-3, guess=solution.policy)).cost
+            value, run = solution.value(problem.initial_box[0]), octl.simulate(problem, solution)
+            rows.append([name, best, value / best - 1, run.cost / best - 1])
+    headers = ["system", "collocation", "value", "closed loop"]
+    print(tabulate(rows, headers, floatfmt=("", ".4g", "+.1%", "+.1%")))
+
+
 if __name__ == "__main__":
-    for part in (memory, pendulum, refine, ladder):
+    for part in (memory, pendulum, refine, ladder, systems, transitions):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             print(f"\n{part.__doc__}")
             part()
