@@ -38,6 +38,18 @@ def test_each_run_of_a_sweep_keeps_its_own_plant():
     assert [run.model.params["k"] for run in runs] == gains
 
 
+@pytest.mark.parametrize("width", [1, 1e-3])
+def test_a_brief_pulse_is_not_stepped_over(width):
+    def pulse(t):
+        return np.where(abs(t - 50.3) < width / 2, 1 / width, 0)
+
+    kicked = octl.Model(pulse, states="x")
+    assert octl.simulate(kicked, initial=[0], duration=100).x[-1, 0] == pytest.approx(1, abs=1e-4)
+    problem = octl.Problem(LINE, running_cost=lambda t: pulse(t - 20), horizon=100, initial=[0])
+    run = octl.simulate(problem, octl.Policy(LINE, pulse), dt=0)
+    assert (run.x[-1, 0], run.cost) == pytest.approx((1, 1), abs=1e-4)
+
+
 def test_a_run_that_never_settles_says_so():
     assert octl.simulate(DECAY).cut_short
 

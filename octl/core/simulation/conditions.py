@@ -14,6 +14,8 @@ from octl.native import Formula
 
 # How far a control may stray from a constraint, as a part of its own size.
 _CONTROL_SLACK = 1e-3
+# A comparison of more operations than this is a search in a table, not a switch.
+_SIMPLE = 12
 
 
 class _Row(NamedTuple):
@@ -69,6 +71,18 @@ def at_end(problem: Problem) -> Conditions:
     rows = _box(states, problem.final_box, x, tolerance)
     rows += _set(problem.boundary, [t, x, x0, p], x, tolerance)
     return Conditions([t, x, x0, p, tolerance], rows)
+
+
+def switches(expression: ca.SX, t: ca.SX, constants: ca.SX) -> ca.SX:
+    """What changes sign wherever `expression` jumps with the time alone, as at `t > 3`."""
+    function = ca.Function("jumps", ca.symvar(expression), [expression])
+    known, found = {s.element_hash() for s in ca.symvar(ca.vertcat(t, constants))}, []
+    for node in ca.vertsplit(function.instructions_sx()):
+        if node.op() in (ca.OP_LT, ca.OP_LE):
+            gap = node.dep(0) - node.dep(1)
+            if {s.element_hash() for s in ca.symvar(gap)} <= known and ca.depends_on(gap, t):
+                found += [gap] * (ca.n_nodes(gap) <= _SIMPLE)
+    return ca.vertcat(ca.SX(0, 1), *found)
 
 
 def _box(states: Space, box: Box, x: ca.SX, tolerance: ca.SX) -> list[_Row]:

@@ -218,6 +218,8 @@ class Stepper:
             stop = ca.if_else(self._margins(t, x, r, c)[0] >= 0, Stop.ARRIVED.value, stop)
         if self.path:
             proposal = self._watch(r, c, t, x, h, good, proposal)
+        if not plant.dt:
+            proposal = ca.fmin(proposal, self._to_switch(r, c, ca.if_else(good, t, r.t)))
 
         sane = ca.logic_and(ca.logic_all(ca.fabs(x) < 1e100), ca.logic_all(ca.fabs(totals) < 1e300))
         r.stop = ca.if_else(good, ca.if_else(sane, stop, Stop.DIVERGED.value), r.stop)
@@ -251,6 +253,20 @@ class Stepper:
         # A step cut short by a clock says nothing against the longer one that was planned.
         proposal = ca.if_else(factor >= 1, ca.fmax(h * factor, r.h), h * factor)
         return good, ca.fmax(proposal, least)
+
+    def _to_switch(self, r: Any, c: Any, now: ca.SX) -> Any:
+        """A step that just passes the next jump in time, so that no brief pulse is leapt over."""
+        s = self.plant.symbols()
+        p, parts = ca.SX.sym("p", c.p.numel()), []
+        for function, values in ((self.plant.dynamics, s.p), (self.problem.running_cost, p)):
+            parts += [function(s.t, s.x, s.u, values, s.d)] if function.uses("t") else []
+        parts += self.controls(s.t, s.x, s) if self.continuous else ()
+        gaps = conditions.switches(ca.vertcat(ca.SX(0, 1), *parts), s.t, ca.vertcat(s.p, p))
+        if not gaps.numel():
+            return math.inf
+        left = ca.Function("left", [s.t, s.p, p], [-gaps / ca.jacobian(gaps, s.t)])
+        ahead = left(now, c.plant_p, c.p)
+        return ca.mmin(ca.if_else(ahead > 0, ahead, math.inf)) + 1e-9 * (now + c.longest)
 
     def _watch(self, r: Any, c: Any, t: Any, x: Any, h: Any, good: Any, proposal: Any) -> ca.SX:
         """Note a broken constraint, and shorten the next step so that it cannot leap one."""
