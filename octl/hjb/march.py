@@ -32,11 +32,14 @@ class UnsettledError(SolveError):
 
 
 class March:
-    """Blocks of steps, with a leap ahead whenever successive blocks move the same way."""
+    """Blocks of steps, with a leap ahead whenever successive blocks move the same way.
 
-    def __init__(self, level: Level) -> None:
+    `travelled` is how far an earlier march on the same grid moved the values.
+    """
+
+    def __init__(self, level: Level, travelled: float = 0) -> None:
         self.level, self.steps, self.change = level, 0, np.inf
-        self.travelled, self._stride = 0.0, 1.0
+        self.travelled, self._before, self._stride = travelled, travelled, 1.0
         self._rates: list[tuple[float, float]] = []
         self._changes: list[tuple[float, float]] = []
         equation, rules = level.equation, level.rules
@@ -149,6 +152,7 @@ class March:
             median, self.travelled = (
                 np.median(np.abs([recent, now - self._first])[:, counted], axis=1) / scale
             )
+            self.travelled += self._before
         relative = np.abs(values, dtype=np.float32)
         relative += scale
         np.divide(moved, relative, out=relative)

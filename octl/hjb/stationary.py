@@ -14,7 +14,7 @@ from octl.hjb.resample import halved, resample
 _COARSEST = 20
 # If the last refinement moved the values by more than this share, their error is far above the
 # rounding of single precision.
-_COARSE = 1e-3
+_COARSE = 1e-4
 
 
 def ladder(grid: Grid) -> list[Grid]:
@@ -48,9 +48,10 @@ def climb(
     if setting.mixed and single_will_do(grid):
         quick = setting._replace(dtype=np.float32)
     plan, start = [(*rung, quick) for rung in _rungs(equation, grid)], None
+    travelled = 0.0
     while True:
         level = Level(*plan.pop(0), patches)
-        march = March(level)
+        march = March(level, travelled)
         if start is not None:
             level.values[...] = resample(*start, level.grid)
             if march.anchor and start[1] is not grid:
@@ -66,7 +67,7 @@ def climb(
         if not plan:
             if rough or level.setting is setting or march.travelled >= _COARSE:
                 return level
-            plan.append((equation, grid, setting))
+            plan, travelled = [(equation, grid, setting)], march.travelled
         start = filled(level.release(), level.grid, ~level.rules.feasible_nodes()), level.grid
 
 

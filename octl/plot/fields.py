@@ -59,6 +59,7 @@ def field(
     plane: Plane,
     values: np.ndarray,
     label: str,
+    /,
     ax: "Axes | None" = None,
     *,
     paths: Iterable[np.ndarray] = (),
@@ -120,7 +121,11 @@ def overlay(plane: Plane, paths: Iterable[np.ndarray], ax: "Axes", **style: Any)
     from matplotlib.patheffects import withStroke
 
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()} if ax.has_data() else {}
-    look = {"color": "white", "linewidth": 1, "path_effects": [withStroke(linewidth=2)]}
+    look = {
+        "color": "white",
+        "linewidth": 1,
+        "path_effects": [withStroke(linewidth=2.5, foreground="k")],
+    }
     look = style or look
     for path in paths:
         points = _wrapped(plane, np.asarray(path, float))
