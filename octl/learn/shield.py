@@ -67,5 +67,7 @@ class Shield:
                 return x
         raise ModelError(
             f"None of {_RESETS:,} starts lay safely inside the winning set of `safety`; the last "
-            f"was {self.value.states.describe(x)}. Move the starts, or widen or refine its grid."
+            f"was {self.value.states.describe(x)}, and the filter needs a value of at least "
+            f"{self.margin:.3g}. Move the starts, widen or refine its grid, or pass a "
+            "SafetyFilter with a `margin` of your own."
         )

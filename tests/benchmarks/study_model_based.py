@@ -1,9 +1,10 @@
 """Prints ModelBased's figures over many seeds, or only the parts named.
 
-The parts are: pendulum gym noisy car swing safety discrete.
+The parts are: pendulum gym noisy car swing blind safety discrete.
 """
 
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -21,11 +22,15 @@ FIRST_SEED = 100
 
 
 def report(title, seeds, learn, score, passes):
-    solutions = (learn(FIRST_SEED + k) for k in range(seeds))
-    scores, seconds = np.transpose([(score(s), s.seconds) for s in solutions])
+    scores, seconds = np.empty((2, seeds))
+    for k in range(seeds):
+        started = time.process_time()
+        solution = learn(FIRST_SEED + k)
+        seconds[k] = time.process_time() - started
+        scores[k] = score(solution)
     print(
         f"{title}: {sum(map(passes, scores))} of {seeds} pass; median {np.median(scores):.4g}, "
-        f"from {scores.min():.4g} to {scores.max():.4g}; {np.median(seconds):.1f} s each",
+        f"from {scores.min():.4g} to {scores.max():.4g}; {np.median(seconds):.1f} CPU s each",
         flush=True,
     )
 
@@ -70,6 +75,19 @@ def swing():
     )
 
 
+def blind():
+    def learn(rng):
+        return octl.solve(tasks.swing_up_box(), ModelBased(steps=300, angles=[(2, 3)], rng=rng))
+
+    report(
+        "The cart-pole as a black box, the largest lean in the last 4 s of 10",
+        5,
+        learn,
+        lambda solution: tasks.lean_in_box(solution.policy),
+        lambda lean: lean < 0.05,
+    )
+
+
 def safety():
     problem, safe = tasks.tightrope()
     best = octl.simulate(problem, octl.solve(problem, octl.Bridge(safe.grid)).policy).cost
@@ -93,6 +111,7 @@ PARTS = {
     "noisy": lambda: environment("Pendulum-v1", 10, -139.3, sigma=0.02, steps=600, angles=[(0, 1)]),
     "car": lambda: environment("MountainCarContinuous-v0", 20, 94.7),
     "swing": swing,
+    "blind": blind,
     "safety": safety,
     "discrete": discrete,
 }

@@ -6,12 +6,12 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from octl.core.frozen import Frozen
 from octl.core.method import solve
 from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.feedback import MPC
 from octl.learn.model_based.encoding import Encoding
+from octl.learn.model_based.replanning import Replanning
 from octl.learn.model_based.statement import rate_of, sampled, spanning, stepped
 from octl.learn.model_based.world import World
 from octl.learn.source import Source
@@ -23,23 +23,8 @@ _CROSSINGS, _STEPS = 4, (10, 100)
 _FENCE = 30.0
 # The share of a state's range by which plans keep clear of its bounds, since the model errs.
 _SPARE = 0.01
-
-
-class Replanning(Frozen):
-    """The controller of `mpc`, a solution of `MPC`, as a policy that can be saved."""
-
-    mpc: Any
-
-    @property
-    def period(self) -> float:
-        return self.mpc.policy.period
-
-    def __call__(self, x: Any, t: Any = 0.0) -> np.ndarray:
-        return self.mpc.policy(x, t)
-
-    def reset(self) -> None:
-        """Forget the last plan."""
-        self.mpc.policy.reset()
+# A plan is good enough if its steps exceed the cheapest seen by this share of `cost_scale`.
+_CONTENT = 0.1
 
 
 class MPCPlanner:
@@ -60,7 +45,8 @@ class MPCPlanner:
             self._template = self._problem(world, params)
         rate = rate_of(discount, self.source.dt)
         problem = self._template.replace(params=params, discount_rate=rate)
-        return Replanning(solve(problem, MPC(None, steps, tol=_TOL, iterations=_ITERATIONS)))
+        mpc = solve(problem, MPC(None, steps, tol=_TOL, iterations=_ITERATIONS))
+        return Replanning(mpc, world.box.hi - world.box.lo, _CONTENT * steps * world.cost_scale)
 
     def exploit(self, world: World, discount: float, final: bool) -> tuple[Any, None]:
         """The controller for the model as it stands. It has no value function."""
@@ -75,7 +61,7 @@ class MPCPlanner:
 
     def _parameters(self, world: World, eagerness: float, steps: int) -> dict[str, Any]:
         params = {"middle": world.encoding.middle, "rate": world.encoding.rate}
-        params["fence"] = _FENCE * world.cost_scale
+        params["fence"], params["least"] = _FENCE * world.cost_scale, world.least_cost
         for k, fit in enumerate(world.fits):
             params[f"fit{k}"] = (fit.drawn(self.rng, eagerness) if eagerness else fit).weights(True)
         for k, region in enumerate(world.regions):
@@ -103,8 +89,10 @@ class MPCPlanner:
 
         def cost(x: Any, u: Any, p: Any) -> Any:
             e = encode(p, x)
+            # The tolerance is relative, so a constant in the cost would blunt it.
+            total = predict(n, encode(p, x, u), p) - p.least
             # Beyond the states' range the model is a guess, which a planner would exploit.
-            total = predict(n, encode(p, x, u), p) + p.fence * ca.sumsqr(ca.fmax(ca.fabs(e) - 1, 0))
+            total += p.fence * ca.sumsqr(ca.fmax(ca.fabs(e) - 1, 0))
             # A plan cannot end early, so the stake of an ending is paid step by step, smoothly.
             for k, region in enumerate(world.regions):
                 margin = region.expression(e, ca.SX(p[f"region{k}"]), padded=True)

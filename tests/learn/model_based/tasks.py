@@ -48,6 +48,47 @@ def swing_up(policy):
     return run.cost, np.abs(octl.wrap(run["theta"][run.t >= 6])).max()
 
 
+def swing_up_box():
+    return BlackBox(octl.to_gymnasium(octl.systems.cart_pole(), 0.1, duration=10))
+
+
+def lean_in_box(policy):
+    """The pole's largest lean in the last 4 s of an episode, from a loop that passes no time."""
+    env, leans = swing_up_box(), []
+    seen, _ = env.reset(seed=0)
+    for _ in range(100):
+        seen, *_ = env.step(policy(seen))
+        leans.append(abs(np.arctan2(seen[3], seen[2])))
+    return max(leans[60:])
+
+
+class Field(gym.Env):
+    """Walk from (1, 1) to where `goal` holds, at a cost of 1 a step, or of 100 on a `cliff`."""
+
+    observation_space = gym.spaces.Box(0, 10, (2,), float)
+    action_space = gym.spaces.Box(-0.4, 0.4, (2,), float)
+
+    def __init__(self, goal, cliff=lambda x, y: False):
+        self.goal, self.cliff = goal, cliff
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.steps = self.np_random.uniform(0.9, 1.1, 2), 0
+        return self.at, {}
+
+    def step(self, action):
+        self.at, self.steps = np.clip(self.at + action, 0, 10), self.steps + 1
+        fell = self.cliff(*self.at)
+        return self.at, -100 if fell else -1, fell or self.goal(*self.at), self.steps >= 200, {}
+
+    def score(self, policy, seed):
+        seen, total, over = self.reset(seed=seed)[0], 0, [False]
+        while not any(over):
+            seen, reward, *over, _ = self.step(policy(seen))
+            total += reward
+        return total
+
+
 def cart(dynamics=lambda x, u: (x.v, u.a), **options):
     states = {"p": octl.Real(span=(-2, 2)), "v": octl.Real(span=(-2, 2))}
     model = octl.Model(dynamics, states=states, controls={"a": octl.Real(-1, 1)})

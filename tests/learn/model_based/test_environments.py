@@ -4,7 +4,14 @@ import pytest
 
 import octl
 from octl.learn import ModelBased
-from tests.learn.model_based.tasks import BlackBox, mean_return, noisy
+from tests.learn.model_based.tasks import (
+    BlackBox,
+    Field,
+    lean_in_box,
+    mean_return,
+    noisy,
+    swing_up_box,
+)
 
 CAR = "MountainCarContinuous-v0"
 
@@ -41,6 +48,31 @@ def test_uncertainty_leads_the_car_to_a_goal_that_greed_never_finds():
     assert mean_return(CAR, curious.policy, 10) > 94.7
     assert curious.problem.terminal_cost(0, [0.5, 0.02], [0, 0], []) == pytest.approx(-100, abs=0.1)
     assert not greedy.transitions.terminated.any()
+
+
+def test_a_small_goal_is_found_when_no_cost_points_to_it():
+    # The disc's edge is (7√2 − 0.8)/(0.4√2) = 16.1 diagonal steps away.
+    field = Field(lambda x, y: np.hypot(x - 8, y - 8) < 0.8)
+    solution = octl.solve(field, ModelBased(60, steps=600, model="linear", rng=0))
+    assert min(field.score(solution.policy, seed) for seed in range(5)) >= -18
+
+
+def test_a_cliff_is_shunned_even_if_falling_costs_less_than_wandering():
+    # The goal is 8/0.4 = 20 steps away, and the way round the cliff's corner adds none.
+    field = Field(lambda x, y: x > 9 and y < 2, lambda x, y: 2 < x < 8 and y < 2)
+    solution = octl.solve(field, ModelBased(60, model="linear", rng=0))
+    assert min(field.score(solution.policy, seed) for seed in range(5)) >= -24
+
+
+def test_no_answer_is_given_if_nothing_told_policies_apart():
+    with pytest.raises(octl.SolveError, match="paid the same at every step"):
+        octl.solve(Field(lambda x, y: False), ModelBased(11, steps=40, model="linear", rng=0))
+
+
+@pytest.mark.slow
+def test_mpc_swings_the_pole_up_in_episode_after_episode_without_being_reset():
+    policy = octl.solve(swing_up_box(), ModelBased(steps=300, angles=[(2, 3)], rng=0)).policy
+    assert max(lean_in_box(policy), lean_in_box(policy)) < 0.05
 
 
 @pytest.mark.slow

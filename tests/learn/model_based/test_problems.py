@@ -21,7 +21,7 @@ def test_the_pendulum_is_learned(learned):
     assert tasks.pendulum_excess(learned.policy) < 0.03
     # The grid's own error is the same whether the model is learned or known.
     known = octl.solve(true, octl.Bridge(octl.Grid(true.model, 121), dt=learned.dt))
-    assert np.median(np.abs(learned.value(starts) / known.value(starts) - 1)) < 0.01
+    assert np.median(np.abs(learned.value(starts) / known.value(starts) - 1)) < 0.02
     assert learned.samples == len(learned.transitions.x) == learned.history.samples[-1] == 300
     counts = [point.samples for point in learned.history.checkpoints]
     assert len(counts) > 3

@@ -60,6 +60,12 @@ def test_the_process_finds_the_noise_and_the_idle_input():
     assert np.std(fit(e) - truth) < 0.009
 
 
+def test_a_cost_is_not_expected_to_fall_where_nothing_was_seen():
+    e = sample(200)[0]
+    well = 1 - np.exp(-4 * (e**2).sum(axis=1))
+    assert fitted(GaussianProcess().for_costs(), e, well)(np.full((1, 3), 9.0)) > 0.99
+
+
 @given(st.integers(0, 999))
 def test_the_marginal_likelihoods_gradient(seed):
     (e, y), logs = sample(15, 0.1, seed), np.random.default_rng(seed).uniform(-1, 1, 5)
