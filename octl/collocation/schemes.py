@@ -44,7 +44,7 @@ def rule(scheme: str, degree: int) -> Rule:
     if scheme != "radau":
         return _TABLES[scheme]
     # Collocating at the right end (Radau IIA) damps stiff modes, so coarse meshes still solve.
-    roots = legendre.legroots([0] * (degree - 1) + [-1, 1])
+    roots = legendre.legroots([0] * (degree - 1) + [-1, 1]).real
     weights = (1 + roots) / (2 * degree**2 * legendre.legval(roots, [0] * (degree - 1) + [1]) ** 2)
     nodes = np.concatenate([[0], (roots[:-1] + 1) / 2, [1]])
     slopes = 2 * basis(nodes[1:], degree) @ chebyshev.chebder(fit(nodes))
