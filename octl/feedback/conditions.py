@@ -92,9 +92,8 @@ def set_rows(region: Set | None, *arguments: ca.SX) -> list[Row]:
     on_x = reads["x"].any(axis=1)
     on_u = reads["u"].any(axis=1) if "u" in reads else np.zeros_like(on_x)
     excesses = ca.vertsplit(-region.clauses(*arguments))
-    return list(
-        map(Row, excesses, region.equalities, region.labels, np.ravel(on_x), np.ravel(on_u))
-    )
+    reading = np.ravel(on_x).tolist(), np.ravel(on_u).tolist()
+    return list(map(Row, excesses, region.equalities, region.labels, *reading))
 
 
 def stacked(rows: list[Row]) -> ca.SX:

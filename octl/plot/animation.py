@@ -82,7 +82,7 @@ def _aim(ax: "Axes", box: np.ndarray) -> None:
     """Show `box` with a margin, along each axis whose limits the scene has left alone."""
     middle, half = box.mean(axis=0), 0.58 * (box[1] - box[0])
     if ax.get_aspect() == 1:
-        shape = ax.get_position(original=True).size * ax.figure.bbox.size
+        shape = np.multiply(ax.get_position(original=True).size, ax.figure.bbox.size)
         half = shape * (half / shape).max()
     half = np.where(half > 1e-9 * np.abs(middle), half, 1 + 0.1 * np.abs(middle))
     if ax.get_autoscalex_on():

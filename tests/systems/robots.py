@@ -1,9 +1,11 @@
 """URDF text for tests, and Pinocchio's accelerations for it."""
 
 import numpy as np
-import pinocchio as pin
+import pytest
 
 from octl.systems import from_urdf
+
+pin = pytest.importorskip("pinocchio")
 
 ARM = """<?xml version="1.0" encoding="UTF-8"?>
 <robot name="arm">

@@ -1,14 +1,13 @@
 import pickle
 
 import numpy as np
-import pinocchio as pin
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octl
 from octl.systems import from_urdf, link_position
-from tests.systems.robots import ARM, Reference, arm, gap, random_robot, slope
+from tests.systems.robots import ARM, Reference, arm, gap, pin, random_robot, slope
 
 KINDS = ["revolute", "continuous", "prismatic", "fixed"]
 
