@@ -65,10 +65,10 @@ class History(Frozen):
         return f"History({', '.join(parts)}, checkpoints={len(self.checkpoints)})"
 
     def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
-        """Return against samples; or the size of the estimates, if no episode ended."""
+        """Return against samples; or the size of the estimates, if they diverged or none ended."""
         from octl.plot import learning
 
-        if np.isnan(self.returns).all() and self.sizes.size:
+        if self.sizes.size and (self.diverged is not None or np.isnan(self.returns).all()):
             at = [checkpoint.samples for checkpoint in self.checkpoints]
             return learning.growth(
                 np.array(at), self.sizes, ("samples", "largest estimate"), ax, label

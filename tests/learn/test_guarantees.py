@@ -64,6 +64,7 @@ def test_sampled_td_diverges_on_bairds_star_off_policy_only():
     history = caught.value.last.history
     assert 0 < history.diverged < 1000
     assert history.sizes[-1] > 100
+    assert history.plot().get_ylabel() == "largest estimate"
     assert octl.solve(star.mdp, method).history.diverged is None
 
 

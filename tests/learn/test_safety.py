@@ -20,7 +20,7 @@ def safety():
     [
         learn.FittedQ(steps=3000, checkpoints=3),
         pytest.param(learn.QLearning(grid=octl.Grid(PROBLEM.model, 15), steps=20_000), marks=slow),
-        pytest.param(learn.SemiGradientSarsa(steps=10_000), marks=slow),
+        pytest.param(learn.SemiGradientSarsa(steps=10_000, episode_steps=25), marks=slow),
         pytest.param(learn.PolicyGradient(steps=10_000, batch=300), marks=slow),
         pytest.param(learn.CrossEntropy(steps=10_000, episode_steps=25), marks=slow),
     ],
