@@ -5,8 +5,6 @@ import pytest
 
 from octl.systems import from_urdf
 
-pin = pytest.importorskip("pinocchio")
-
 ARM = """<?xml version="1.0" encoding="UTF-8"?>
 <robot name="arm">
   <link name="base"/>
@@ -76,24 +74,25 @@ class Reference:
     """Numeric Pinocchio, with joints in the order of `names`."""
 
     def __init__(self, text, names):
-        self.model = pin.buildModelFromXML(text)
+        self.pin = pytest.importorskip("pinocchio")
+        self.model = self.pin.buildModelFromXML(text)
         self.data = self.model.createData()
         self.places = [self.model.joints[self.model.getJointId(name)].idx_v for name in names]
 
     def accelerations(self, q, v, effort):
         v, effort = self._ordered(v), self._ordered(effort)
         effort -= self.model.damping * v
-        return pin.aba(self.model, self.data, self._configuration(q), v, effort)[self.places]
+        return self.pin.aba(self.model, self.data, self._configuration(q), v, effort)[self.places]
 
     def position(self, q, link, point):
-        pin.framesForwardKinematics(self.model, self.data, self._configuration(q))
+        self.pin.framesForwardKinematics(self.model, self.data, self._configuration(q))
         return self.data.oMf[self.model.getFrameId(link)].act(np.array(point, float))
 
     def _ordered(self, values):
         return np.array(values, float)[np.argsort(self.places)]
 
     def _configuration(self, q):
-        return pin.integrate(self.model, pin.neutral(self.model), self._ordered(q))
+        return self.pin.integrate(self.model, self.pin.neutral(self.model), self._ordered(q))
 
 
 def slope(model, x, u):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import octl
 from octl.systems import from_urdf, link_position
-from tests.systems.robots import ARM, Reference, arm, gap, pin, random_robot, slope
+from tests.systems.robots import ARM, Reference, arm, gap, random_robot, slope
 
 KINDS = ["revolute", "continuous", "prismatic", "fixed"]
 
@@ -69,6 +69,7 @@ def test_a_mimic_joint_moves_as_a_gear_would():
     model = from_urdf(arm(("<limit", '<mimic joint="shoulder" multiplier="-2" offset="1"/><limit')))
     free, gear = Reference(ARM, ["shoulder", "elbow"]), np.array([1, -2])
     q, v = np.array([0.4, 1 - 2 * 0.4]), gear * 1.3
+    pin = free.pin
     arguments = free.model, free.data, pin.integrate(free.model, pin.neutral(free.model), q)
 
     effort = pin.rnea(*arguments, v, gear * slope(model, [0.4, 1.3], 5)[1]) + v * [0.3, 0]
