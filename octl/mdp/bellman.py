@@ -97,10 +97,8 @@ class Bellman:
         found = np.empty(pairs.matrix.nnz // 8, np.int32)
         if pairs.matrix.nnz < 1e5 or not sweeps.neighbours(*pairs.arrays[:2], starts, found):
             return None
-        floor = np.full(len(self._lifts), -np.inf)
-        leaky = np.searchsorted(pairs.first, np.flatnonzero(pairs.leaks), "right") - 1
-        floor[leaky >> int(sweeps.TILE)] = 0
-        return starts, found[: starts[-1]].copy(), floor
+        leaky = np.logical_or.reduceat(pairs.leaks, pairs.first[: -1 : 1 << int(sweeps.TILE)])
+        return starts, found[: starts[-1]].copy(), np.where(leaky, 0, -np.inf)
 
     def _account_for(self, values: np.ndarray) -> float:
         """Raise `lifts` to cover the move to `values`, and return their greatest finite size."""

@@ -24,6 +24,17 @@ def look_ahead(chosen: Array, rows: Rows, rewards: Array, discount: float, v: Ar
 
 
 @jit
+def cut(entries: Array, indptr: Array, data: Array, leaks: Array) -> None:
+    """Zero these `entries` of `data`, given in order, and mark the rows that lose something."""
+    j = 0
+    for e in entries:
+        while indptr[j + 1] <= e:
+            j += 1
+        leaks[j] |= data[e] > 0
+        data[e] = 0
+
+
+@jit
 def advantages(first: Array, rows: Rows, rewards: Array, discount: float, v: Array) -> Array:
     """r + γ P v − v for each row, in twice the working precision (Dekker's exact operations)."""
     indptr, indices, data = rows

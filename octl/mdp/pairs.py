@@ -43,10 +43,8 @@ class Pairs:
             rewards[mdp.terminal] = -np.inf
             rest = np.where(mdp.terminal, mdp.payoffs, np.where(mdp.allowed.any(1), 0, -np.inf))
         if mdp.ends is not None:
-            cut, data = np.flatnonzero(mdp.ends), matrix.data.copy()
-            cut = cut[data[cut] > 0].astype(matrix.indptr.dtype)
-            leaks[np.searchsorted(matrix.indptr, cut, "right") - 1] = True
-            data[cut] = 0
+            data = matrix.data.copy()
+            kernels.cut(np.flatnonzero(mdp.ends), sealed(matrix.indptr), data, leaks)
             matrix = csr(data, matrix.indices, matrix.indptr, mdp.n_states)
         first = np.arange(0, rewards.size + 1, mdp.n_actions)
         closed = not (mdp.terminal.any() or leaks.any())

@@ -14,13 +14,13 @@ from llvmlite import ir
 from numba import int64, uint64, void
 from numba.extending import intrinsic
 
-from octl.native.jit import jit
+from octl.native.jit import inlined, jit
 
 Array = np.ndarray
 Arrays = tuple[Array, ...]
 Span = tuple[int, int]
 
-ONE = np.uint64(1)
+ONE, TWO, THREE, FOUR = np.arange(1, 5, dtype=np.uint64)
 # States are backed up in blocks, so that rows can be requested from memory ahead of their use.
 BLOCK, AHEAD = 256, 6
 # A tile of 2⁴ consecutive states shares one bound on how much its Q-values have risen.
@@ -41,6 +41,21 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return void(array, uint64), generate
+
+
+@inlined
+def dot(chances: Array, columns: Array, start: Any, stop: Any, v: Array) -> float:
+    """Σ chances × v[columns] over a row. Rows are short, so four at a time saves most branches."""
+    total, e, end = 0.0, uint64(start), uint64(stop)
+    while e + FOUR <= end:
+        left = chances[e] * v[columns[e]] + chances[e + ONE] * v[columns[e + ONE]]
+        right = chances[e + TWO] * v[columns[e + TWO]] + chances[e + THREE] * v[columns[e + THREE]]
+        total += left + right
+        e += FOUR
+    while e < end:
+        total += chances[e] * v[columns[e]]
+        e += ONE
+    return total
 
 
 @jit
@@ -104,9 +119,7 @@ def backup(
     choice, ceiling, rival = memory
 
     def mean(chances: Array, columns: Array, start: Any, stop: Any) -> float:
-        total = 0.0
-        for e in range(start, stop):
-            total += chances[e] * v[columns[e]]
+        total = dot(chances, columns, start, stop, v)
         if not total > -np.inf:  # What is impossible, or discounted to nothing, must not count.
             total = 0.0
             for e in range(start, stop):
@@ -226,9 +239,7 @@ def relax(
     starts, stops, columns, chances, earned = held
     least, most = np.inf, -np.inf
     for s in range(uint64(span[0]), uint64(span[1])):
-        total = 0.0
-        for e in range(starts[s], stops[s]):
-            total += chances[e] * v[columns[e]]
+        total = dot(chances, columns, starts[s], stops[s], v)
         change = earned[s] + discount * total - v[s]
         out[s] = v[s] + weight * change
         least = change if change < least else least
@@ -246,9 +257,7 @@ def gauss_seidel(
         best = -np.inf
         for j in range(first[s], first[s + 1]):
             if rewards[j] > -np.inf:
-                total = 0.0
-                for e in range(indptr[j], indptr[j + ONE]):
-                    total += data[e] * v[indices[e]]
+                total = dot(data, indices, indptr[j], indptr[j + ONE], v)
                 best = max(best, rewards[j] + discount * total)
         if best > -np.inf:
             v[s] = best

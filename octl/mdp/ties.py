@@ -23,7 +23,10 @@ def lowest(
     if not contested.any():
         return choice, np.zeros(0, int)
     marked = tied(pairs, values, window, np.flatnonzero(contested))
-    return np.where(contested, pairs.first_of(marked), choice), marked
+    choice, owners = np.where(contested, -1, choice), marked // (len(pairs.rewards) // pairs.states)
+    leading = np.diff(owners, prepend=-1) > 0
+    choice[owners[leading]] = marked[leading]
+    return choice, marked
 
 
 def onward(
@@ -34,14 +37,20 @@ def onward(
     owners = marked // (len(pairs.rewards) // pairs.states)
     if not (twice := np.diff(owners) == 0).any() or (pairs.closed and pairs.discount < 1):
         return choice
-    usable, goals = pairs.mask(choice if pairs.discount == 1 else marked), ~pairs.live
-    usable[marked] = True
     if pairs.discount < 1:
         # A discount makes every best action safe, so it is enough to head out of the tied region.
-        goals = np.bincount(owners[1:][twice], minlength=pairs.states) == 0
+        # No pair does that better than one that is sure to end.
+        first = choice[owners]
+        may_go_on = ~pairs.leaks[first] | (
+            pairs.q(np.ones(pairs.states), first) != pairs.rewards[first]
+        )
+        marked = marked[(np.append(twice, False) | np.append(False, twice)) & may_go_on]
+        return _out_of(pairs, marked, choice) if len(marked) else choice
+    usable, goals = pairs.mask(choice), ~pairs.live
+    usable[marked] = True
     graph = Graph(pairs, usable)
     better = graph.toward(goals)
-    if pairs.discount == 1 and (stuck := (better < 0) & ~goals).any():
+    if (stuck := (better < 0) & ~goals).any():
         # With no end to head for, head for a free loop in which nothing more is to be had.
         spent = stuck & (np.abs(values) <= window)
         idle = end_components(pairs, (pairs.rewards == 0) & spent[pairs.owner])[1]
@@ -49,6 +58,19 @@ def onward(
         heading = graph.toward(goals | (resting >= 0))
         better = np.where(stuck, np.where(resting >= 0, resting, heading), better)
     return np.where(better >= 0, better, choice)
+
+
+def _out_of(pairs: Pairs, marked: np.ndarray, choice: np.ndarray) -> np.ndarray:
+    """`choice`, with the `marked` pairs likeliest to lead to a state that has none of them."""
+    counts = np.bincount(marked // (len(pairs.rewards) // pairs.states), minlength=pairs.states)
+    few = pairs.replace(
+        first=np.append(0, counts.cumsum()),
+        matrix=pairs.matrix[marked],
+        rewards=pairs.rewards[marked],
+        leaks=pairs.leaks[marked],
+    )
+    better = Graph(few, np.ones(len(marked), bool)).toward(counts == 0)
+    return np.where(better >= 0, marked[better], choice)
 
 
 def as_actions(choice: np.ndarray, allowed: np.ndarray) -> np.ndarray:
