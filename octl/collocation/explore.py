@@ -25,7 +25,7 @@ _STEPS, _KNOTS, _POPULATION, _ELITE = 160, 32, 48, 6
 def doubtful(setup: Setup, path: Path) -> bool:
     """Whether a path with a free end may well be a poor local optimum.
 
-    It may if it has not come halfway to the cheapest states, or could have gone the other way round.
+    It may if it has not come halfway to the cheapest states, or an angle swings far.
     """
     problem, stage = setup.problem, setup.stage
     if not (open_ended(problem) and stage.m):

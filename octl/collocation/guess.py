@@ -86,9 +86,10 @@ def from_trajectory(
         trajectory.model.states.labels != model.states.labels
         or trajectory.model.controls.labels != model.controls.labels
     ):
+        theirs, ours = (listing([*m.states, *m.controls]) for m in (trajectory.model, model))
         raise ModelError(
-            f"The guess is a trajectory of {listing([*trajectory.model.states, *trajectory.model.controls])}, "
-            f"but the problem has {listing([*model.states, *model.controls])}. Pass a dict of the names they share."
+            f"The guess is a trajectory of {theirs}, but the problem has {ours}. Pass a dict of "
+            "the names they share."
         )
     horizon, length = problem.horizon, t[-1] - t[0]
     if isinstance(horizon, Free):

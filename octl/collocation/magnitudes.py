@@ -89,9 +89,9 @@ def _magnitudes(function: Traced) -> dict[int, int]:
     first, count = sum(tape.input_sizes[:2]), tape.input_sizes[2]
     found = {}
     for k, (name, *operands) in enumerate(tape.instructions):
-        if name == "fabs" and (source := tape.instructions[operands[0]])[0] == "input":
-            if 0 <= source[1] - first < count:
-                found[k] = source[1] - first
+        source = tape.instructions[operands[0]] if name == "fabs" else ("",)
+        if source[0] == "input" and 0 <= source[1] - first < count:
+            found[k] = source[1] - first
     return found
 
 

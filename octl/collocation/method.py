@@ -29,9 +29,11 @@ class Collocation(Method):
     `tol`: that of the cost relative to the cost, and those of the dynamics and the constraints
     relative to the range of each variable.
 
+    `guess` is a solution, trajectory or policy; or a dict from states, controls, free parameters
+    and "horizon" to a constant or to values spread evenly in time; for `Phases`, also a list.
+
     | Setting | |
     |---|---|
-    | `guess` | a solution, trajectory or policy; or a dict from states, controls, free parameters and "horizon" to a constant or to values spread evenly in time; for `Phases`, also a list of these |
     | `scheme` | "radau"; or on a fixed mesh "trapezoidal", "hermite-simpson" or "shooting" |
     | `intervals` | how many the first mesh has, or its breaks as fractions from 0 to 1 |
     | `degree` | of Radau's polynomials; for shooting, the RK4 steps in each interval |
@@ -129,5 +131,6 @@ def _refuse_constant_cost(statement: Phases) -> None:
     if not all(cost.is_zero for cost in costs):
         raise ModelError(
             "The horizon is fixed and the cost depends on time alone, so there is nothing to "
-            "minimise. For least time, write horizon=octl.Free(); for any feasible path, give no cost."
+            "minimise. For least time, write horizon=octl.Free(); for any feasible path, give "
+            "no cost."
         )

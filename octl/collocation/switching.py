@@ -17,8 +17,8 @@ HIGHEST_ORDER = 5
 class Arcs:
     """What the next mesh should do about the controls of limited order.
 
-    `switches` lists (fraction, control, value before, value after, first interval, end) for new breaks.
-    `movable` and `orders` are for the present breaks and intervals; `split` marks the intervals
+    `switches` lists (fraction, control, value before, value after, first interval, end) for new
+    breaks. `movable` and `orders` are for the present breaks and intervals; `split` marks those
     that are too coarse to tell, and `whole` those that need no other cut. `urgent`, (intervals,
     controls), is where gaps matter. Unless `moving`, no break is set free.
     """

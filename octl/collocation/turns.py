@@ -29,7 +29,7 @@ def unwound(stage: Stage, controls: Space, path: Path) -> Path:
 
 
 def _period(stage: Stage, path: Path, i: int, point: int, jump: float) -> float | None:
-    """A shift of control i, near `jump`, that changes no result. It is found by Gauss and Newton."""
+    """A shift of control i, near `jump`, that changes no result, by Gauss–Newton steps."""
     count = len(path.u)
     points = np.array([point, count // 3, 2 * count // 3])
     inputs = np.tile(path.inputs(path.mesh.nodes[path.mesh.points[points]], stage.free), (3, 1))

@@ -28,7 +28,7 @@ class LookupTable(Frozen):
     |---|---|
     | `"linear"` | it goes straight on, with the value and slope at the edge |
     | `"hold"` | it keeps the value at the edge |
-    | None | numbers raise OutsideGridError. In a model it goes straight on, so that a solver may search there, and `Collocation` raises if its answer does. |
+    | None | numbers raise OutsideGridError; a solver may search there, but not answer from there |
 
     `name` is for messages. Raises ModelError for wrong data.
     """

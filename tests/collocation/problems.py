@@ -5,11 +5,30 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from scipy.linalg import expm
 
 import octl
 from octl import Free, Model, Problem, Real
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "trajectories"
+
+# The relative precision to which each example's optimum is known.
+PRECISIONS = {
+    "brachistochrone": 1e-12,
+    "bryson_denham": 0,
+    "double_integrator": 0,
+    "hypersensitive": 1e-12,
+    "van_der_pol": 2e-9,
+    "goddard": 5e-10,
+    "goddard_three_phase": 5e-11,
+    "robot_arm": 6e-11,
+    "hanging_chain": 1e-12,
+    "shuttle": 2e-10,
+    "shuttle_heating": 2e-8,
+    "cartpole": 1e-10,
+    "dynamic_soaring": 8e-7,
+    "alp_rider": 3e-8,
+}
 
 
 @cache
@@ -150,9 +169,9 @@ def round_limit():
 
 
 def oscillator():
-    """From (2k, 0), least time takes k half turns."""
+    """A short arc to the switching curve, four half turns, and nearly a quarter."""
     model = Model(lambda x, u: (x.v, u.a - x.x), states=["x", "v"], controls={"a": Real(-1, 1)})
-    return quickest(model, [10, 0], [0, 0]), None, 5 * np.pi
+    return quickest(model, [9, 0], [0, 0]), None, 4.5 * np.pi + np.arcsin(0.05)
 
 
 def fuel():
@@ -250,6 +269,17 @@ def moving_limit():
         constraints=lambda x, u: u.u <= x.x,
     )  # fmt: skip
     return problem, None, -np.exp(2.3)
+
+
+def chain(masses):
+    """Masses on springs, pushed at the first. The flow of the Hamiltonian gives the optimum."""
+    springs = np.eye(masses, k=1) + np.eye(masses, k=-1) - 2 * np.eye(masses)
+    a = np.block([[0 * springs, np.eye(masses)], [springs, -0.1 * np.eye(masses)]])
+    n, b, x0 = 2 * masses, np.eye(2 * masses)[masses], np.sin(np.arange(2 * masses))
+    model = Model(lambda x, u: a @ x + b * u.u, states={"x": Real(size=n)}, controls=["u"])
+    flow = expm(5 * np.block([[a, -np.outer(b, b)], [-np.eye(n), -a.T]]))
+    cost = -x0 @ np.linalg.solve(flow[n:, n:], flow[n:, :n] @ x0)
+    return effort(model, 5, x0, running_cost=lambda x, u: x @ x + u @ u), None, cost
 
 
 KNOWN = [

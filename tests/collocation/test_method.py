@@ -88,6 +88,19 @@ def test_a_weak_pendulum_swings_up_with_no_guess():
     assert octl.solve(pendulum()).cost == pytest.approx(14.65, abs=0.01)
 
 
+def test_a_falling_pendulum_is_not_caught_the_dear_way():
+    # An HJB grid agrees. The optimum nearest the straight line costs 9.4.
+    problem = pendulum().replace(initial=[-2.135, 3.589])
+    assert octl.solve(problem).cost == pytest.approx(5.85229, rel=1e-4)
+
+
+def test_a_fine_mesh_starts_from_a_coarse_one():
+    problem, _, optimum = example("robot_arm")
+    best = octl.solve(problem, Collocation(intervals=160, degree=3, refine=False))
+    assert best.cost == pytest.approx(optimum, rel=1e-6)
+    assert len(best.trajectory.t) == 481
+
+
 def test_a_dict_guess_picks_the_side_of_an_obstacle():
     model = octl.Model(lambda u: u, states={"p": octl.Real(size=2)}, controls=["a", "b"])
     problem = effort(model, 1, [-2, 0], [2, 0], constraints=lambda x: x @ x >= 1)
@@ -195,7 +208,7 @@ def test_failures_explain_themselves(problem, message):
 
 
 def test_refinement_that_runs_out_of_nodes_raises():
-    with pytest.raises(SolveError, match="did not reach tol = 1e-06.*near t = "):
+    with pytest.raises(SolveError, match=r"did not reach tol = 1e-06.*near t = "):
         octl.solve(example("hypersensitive")[0], Collocation(max_nodes=100))
 
 

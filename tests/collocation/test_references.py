@@ -1,28 +1,13 @@
 """The reference problems, and small ones with closed forms, all at default settings."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 import octl
-from tests.collocation import problems
-
-# The relative precision to which each optimum is known.
-QUICK = {
-    "brachistochrone": 1e-12,
-    "bryson_denham": 0,
-    "double_integrator": 0,
-    "hypersensitive": 1e-12,
-    "van_der_pol": 2e-9,
-    "goddard": 5e-10,
-    "goddard_three_phase": 5e-11,
-    "robot_arm": 6e-11,
-    "hanging_chain": 1e-12,
-    "shuttle": 2e-10,
-    "shuttle_heating": 2e-8,
-    "cartpole": 1e-10,
-    "dynamic_soaring": 8e-7,
-}
+from tests.collocation import fields, problems
 
 
 def check(problem, guess, optimum, precision):
@@ -37,17 +22,17 @@ def solved(name):
     return octl.solve(problem, octl.Collocation(guess=guess))
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [name for name in problems.PRECISIONS if name != "alp_rider"])
 def test_reference_problem(name):
-    check(*problems.example(name), QUICK[name])
+    check(*problems.example(name), problems.PRECISIONS[name])
 
 
 @pytest.mark.slow
 def test_alp_rider():
-    check(*problems.example("alp_rider"), 3e-8)
+    check(*problems.example("alp_rider"), problems.PRECISIONS["alp_rider"])
 
 
-@pytest.mark.parametrize("known", problems.KNOWN, ids=lambda known: known.__name__)
+@pytest.mark.parametrize("known", problems.KNOWN + fields.KNOWN, ids=lambda known: known.__name__)
 def test_closed_form(known):
     check(*known(), 1e-10)
 
@@ -63,7 +48,7 @@ def test_the_control_does_what_is_claimed_when_scipy_integrates_it(name):
         return np.append(running(*at).full(), f(*at).full())
 
     z, breaks = np.append(0, run.x[0]), run.state_curve.breaks
-    for start, end in zip(breaks, breaks[1:], strict=False):
+    for start, end in pairwise(breaks):
         z = solve_ivp(rates, (start, end), z, "DOP853", rtol=1e-10, atol=1e-12, args=(end,)).y[
             :, -1
         ]
@@ -108,3 +93,40 @@ def test_a_tighter_tolerance_is_met():
     best = octl.solve(problem, octl.Collocation(1e-9))
     assert best.cost == pytest.approx(optimum, rel=1e-9)
     assert best.error <= 1e-9 * optimum
+
+
+def test_fifty_states():
+    check(*problems.chain(25), 1e-10)
+
+
+def test_an_epidemic_needs_no_bounds_to_stay_positive():
+    problem = fields.epidemic()
+    best = octl.solve(problem)
+    assert best.trajectory.x.min() > -1
+    assert octl.simulate(problem, best.policy).cost == pytest.approx(best.cost, rel=1e-5)
+
+
+def test_a_heated_house_matches_a_linear_program():
+    problem, optimum = fields.house()
+    best = octl.solve(problem)
+    assert best.cost == pytest.approx(optimum, rel=2e-5)
+    temperature = best.trajectory(np.linspace(0, best.horizon, 20_001))
+    assert (temperature.min(), temperature.max()) == pytest.approx((292, 297), abs=1e-5)
+
+
+def test_a_mixed_constraint_holds_at_its_junctions():
+    """Rayleigh's oscillator, whose control leaves its limit tangentially."""
+    model = octl.Model(
+        lambda x, u: (x.v, x.v * (1.4 - 0.14 * x.v**2) - x.x + 4 * u.u),
+        states=["x", "v"],
+        controls=["u"],
+    )
+    problem = octl.Problem(
+        model,
+        running_cost=lambda x, u: x.x**2 + u.u**2,
+        constraints=lambda x, u: u.u + x.x / 6 <= 0,
+        horizon=4.5,
+        initial=[-5, -5],
+    )
+    run, t = octl.solve(problem).trajectory, np.linspace(0, 4.5, 10_001)
+    assert (run.control(t)[:, 0] + run(t)[:, 0] / 6).max() == pytest.approx(0, abs=1e-4)
