@@ -104,7 +104,7 @@ class Chain:
         self.rules, self.grid, self.dt = rules, rules.grid, step_for(rules, dt)
         self.weights = weights or ("linear" if self.grid.ndim < 4 else "simplex")
         self._share = WEIGHTS[one_of("`weights` option", self.weights, WEIGHTS)]
-        self.step = GridStep(rules, self.dt)
+        self.step = GridStep(rules, self.dt, interpolated=self.weights != "nearest")
         corners = len(self._share(self.grid, ca.SX.sym("x", self.grid.ndim)))
         self.width = self.step.branches * corners
         room, controls = _BUDGET / (self.grid.size * self.width), rules.model.controls.size

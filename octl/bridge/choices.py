@@ -72,7 +72,8 @@ def _balanced_step(rules: GridRules) -> float:
         step = min(step, 6 * time / cells)
     # However coarse the grid, a held control must not let an unstable motion run away.
     growth = np.linalg.eigvals(rules.probe.slopes(rules.controls.rest)).real.max(axis=-1)
-    return 1 / max(1 / step, np.quantile(growth, 0.9) / 0.7, 2 * rules.stiffness / LONGEST_STEP)
+    paces = 1 / step, np.quantile(growth, 0.9) / 0.7, 2 * rules.stiffness / LONGEST_STEP
+    return float(1 / max(paces))
 
 
 def _time_scale(rules: GridRules) -> float:

@@ -48,10 +48,14 @@ class GridStep:
     The target and the constraints are checked about once a cell, so that a long step neither
     jumps a wall nor overshoots the target. Noise becomes a few branches with its mean and
     covariance. A discrete-time model is checked at its steps only. Without `edges`, a path may
-    leave the grid. Raises ModelError if the model is too stiff for `dt`.
+    leave the grid. If the ends are to be `interpolated`, the branches allow for the spread that
+    this adds. Raises ModelError if the model is too stiff for `dt`.
     """
 
-    def __init__(self, rules: GridRules, dt: float, *, edges: bool = True) -> None:
+    def __init__(
+        self, rules: GridRules, dt: float, *, edges: bool = True, interpolated: bool = False
+    ) -> None:
+        self._interpolated = interpolated
         self._confined = edges and not rules.reflects
         self.rules, self.dt, model = rules, dt, rules.model
         self.discount = math.exp(-rules.problem.discount_rate * dt)
@@ -88,6 +92,10 @@ class GridStep:
         ends, chances = [mean], list(self._chances) if draw is None else [1]
         if stepped.noise:
             sigma = math.sqrt(self._substeps) * ca.reshape(stepped.noise(*at), -1, grid.ndim).T
+            if self._interpolated:
+                # Interpolation adds a variance of h²/6 on average, so the branches leave it out.
+                added = rules.numbers(grid.spacing**2 / 6) / (ca.sum2(sigma**2) + 1e-300)
+                sigma = ca.diag(ca.sqrt(ca.fmax(1 - added, 0.25))) @ sigma
             ends = [mean + sigma @ ca.SX(d) for d in (self._draws if draw is None else [draw])]
         paths = [self._follow(t, x, end, bend, p) for end in ends]
         shares = [path.share for path in paths]

@@ -31,7 +31,7 @@ def test_the_pendulum_is_within_a_percent_in_value_and_in_closed_loop(swing):
     ("name", "accuracy", "excess"),
     [
         ("regulator", 0.02, 0.01),
-        ("noisy_regulator", 0.04, None),
+        ("noisy_regulator", 0.02, None),
         ("finite_horizon", 0.02, 0.01),
         ("cubic", 0.02, 0.01),
         ("obstacle", 0.01, 0.03),
