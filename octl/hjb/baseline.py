@@ -1,7 +1,7 @@
 """The part of a discounted cost that every path pays.
 
-Taking a constant c from ℓ takes c/ρ from V and changes no choice. With c the least running cost,
-zero is a floor for the values, and neither tolerances nor rounding scale with c/ρ.
+Taking a constant c from ℓ, and c/ρ from φ, takes c/ρ from V and changes no choice. With c the
+least running cost, there is a floor for the values, and no tolerance scales with c/ρ.
 """
 
 from typing import Any
@@ -18,15 +18,20 @@ _ROUNDS, _TRIALS = 60, 200
 
 def without_baseline(rules: GridRules) -> tuple[Problem, float]:
     """The problem with its least running cost taken away, and what that takes from the values."""
-    problem, cost = rules.problem, rules.problem.running_cost
-    endless = rules.probe.horizon == np.inf and not rules.exact_target
-    if not (endless and problem.discount_rate and (least := _least_cost(rules))):
+    problem, rate = rules.problem, rules.problem.discount_rate
+    least = _least_cost(rules) if rate and rules.probe.horizon == np.inf else 0
+    # A target keeps the values small, so there only the floor is wanted.
+    if not least or (rules.exact_target and least > 0):
         return problem, 0.0
 
-    def excess(t: Any, x: Any, u: Any, p: Any, d: Any) -> Any:
-        return cost(t, x, u, p, d) - least
+    def running(t: Any, x: Any, u: Any, p: Any, d: Any) -> Any:
+        return problem.running_cost(t, x, u, p, d) - least
 
-    return problem.replace(running_cost=excess), least / problem.discount_rate
+    def terminal(t: Any, x: Any, p: Any) -> Any:
+        return problem.terminal_cost(t, x, x, p) - least / rate
+
+    ending = {"terminal_cost": terminal} if rules.exact_target else {}
+    return problem.replace(running_cost=running, **ending), least / rate
 
 
 def _least_cost(rules: GridRules) -> float:

@@ -31,10 +31,10 @@ def value_of(answer: Answer, highest: float, baseline: float) -> Value:
     if answer.doom is not None:
         doomed = reader.lines(answer.doom, patches=False)[0].linear() > 0.5
         lost = ca.logic_or(lost, ca.logic_and(doomed, ca.logic_not(patched)))
-    value = ca.if_else(lost, np.inf, value + rules.numbers(baseline))
+    value = ca.if_else(lost, np.inf, value)
     payoff = rules.problem.terminal_cost(t, x, x, reader.constants.p)
     value = ca.if_else(reader.feasible(x), ca.if_else(reader.arrived(x), payoff, value), np.inf)
-    return Value(rules.model.states, Formula([t, x], [value]), level.grid)
+    return Value(rules.model.states, Formula([t, x], [value + rules.numbers(baseline)]), level.grid)
 
 
 @keeping_tables()

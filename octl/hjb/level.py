@@ -75,9 +75,10 @@ class Level:
         own = equation.rules.grid
         wider = ((np.array([own.lo - grid.lo, grid.hi - own.hi]) > 0) & ~own.periodic).any()
         self.least = 0 if equation.doom else equation.floor_on(grid) if wider else equation.floor
-        # In true time an overshoot at a jump would stay, so four stages each go about half way.
-        long = rules.probe.horizon < np.inf and equation.order > 1
-        self.cfl = setting.cfl * (1.15 if long else 1)
+        # Four stages are stable up to a step of 1.74. In true time an overshoot at a jump would
+        # stay, so there each stage, which goes half the step, keeps to about half a cell.
+        long = equation.order > 1
+        self.cfl = setting.cfl * (1 if not long else 1.15 if rules.probe.horizon < np.inf else 1.74)
         pins = rules.exact_target or equation.edge
         self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
         for patch in patches:

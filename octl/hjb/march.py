@@ -57,7 +57,7 @@ class March:
         pace = np.maximum(pace, (pace.max() if timed else pace.mean() / _LONGEST) or 1)
         steps = (level.cfl / pace).reshape(level.lattice.shape).astype(np.float32)
         level.tempo[...] = resample(steps, level.lattice, level.grid, smooth=False)
-        self._block = max(10, max(level.grid.shape) // 4)
+        self._block = round(max(10, max(level.grid.shape) / 4) / level.stepper.courant)
         self._sample = slice(None, None, level.grid.size // 5000 | 1)
 
     def settle(self, *, precise: bool) -> bool:
