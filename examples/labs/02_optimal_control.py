@@ -58,22 +58,22 @@ ax.legend()
 # %% [markdown]
 # ## 3. A limit on the control
 #
-# Now let |a| ≤ 0.5. Condition 2 becomes a = clip(−λᵥ/2). It is tempting to clip the regulator's
+# Now let |a| ≤ 0.1. Condition 2 becomes a = clip(−λᵥ/2). It is tempting to clip the regulator's
 # control instead, but λ is no longer 2Px: the optimum knows that it cannot brake hard later, so it
 # brakes early.
 
 # %%
-limited = regulate.replace(model=cart(0.5))
+limited = regulate.replace(model=cart(0.1))
 best = octl.solve(limited)
-clipped = octl.simulate(limited, lambda x: np.clip(-P[1] @ x, -0.5, 0.5), duration=30)
+clipped = octl.simulate(limited, lambda x: np.clip(-P[1] @ x, -0.1, 0.1), duration=80)
 print(f"optimal {best.cost:.3f}, clipped regulator {clipped.cost:.3f}")
 
-t = np.linspace(0, 12, 400)
+t = np.linspace(0, 30, 400)
 _, (top, bottom) = plt.subplots(2, sharex=True, layout="constrained")
 for name, run in (("optimal", best.trajectory), ("clipped regulator", clipped)):
     top.plot(t, run(t)[:, 0], label=name)
     bottom.plot(t, run.control(t))
-bottom.plot(t[::8], np.clip(-best.costate(t[::8])[:, 1] / 2, -0.5, 0.5), "k.", label="clip(−λᵥ/2)")
+bottom.plot(t[::8], np.clip(-best.costate(t[::8])[:, 1] / 2, -0.1, 0.1), "k.", label="clip(−λᵥ/2)")
 top.set(ylabel="x")
 bottom.set(xlabel="t", ylabel="a")
 top.legend()
@@ -112,6 +112,8 @@ _, ax = plt.subplots(layout="constrained")
 for scheme in ("trapezoidal", "hermite-simpson"):
     costs = [octl.solve(short, octl.Collocation(scheme=scheme, intervals=n)).cost for n in counts]
     ax.loglog(counts, np.abs(np.subtract(costs, exact)), "o-", label=scheme)
+ax.set_xticks(counts, counts)
+ax.minorticks_off()
 ax.set(xlabel="intervals", ylabel="error in the cost")
 ax.legend()
 plt.show()

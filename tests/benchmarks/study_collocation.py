@@ -1,4 +1,4 @@
-"""Collocation's accuracy and growth. Name the parts to run: references, growth, states, pendulum."""
+"""Collocation's accuracy and growth. Parts to name: references, growth, states, pendulum."""
 
 import sys
 import time

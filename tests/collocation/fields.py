@@ -1,4 +1,4 @@
-"""Problems from other fields, in their natural units. Those in KNOWN give (problem, guess, cost)."""
+"""Problems from other fields, in natural units. Those in KNOWN give (problem, guess, cost)."""
 
 import numpy as np
 from scipy import sparse
@@ -48,7 +48,7 @@ def ramsey():
 
 
 def oil_field():
-    """Hotelling's rule: the marginal profit grows at the rate of interest until the field is dry."""
+    """Hotelling's rule: the marginal profit grows at the rate of interest until none is left."""
     a, b, r, stock = 100, 1e-7, 0.05, 1e10
     model = Model(lambda u: -u.q, states={"s": Real(lo=0)}, controls={"q": Real(lo=0)})
     problem = Problem(
