@@ -90,9 +90,9 @@ def blind():
 
 def safety():
     problem, safe = tasks.tightrope()
-    best = octl.simulate(problem, octl.solve(problem, octl.Bridge(safe.grid)).policy).cost
+    best = octl.simulate(problem, octl.solve(problem, octl.Bridge(safe.domain)).policy).cost
     for name, guard in (("Without", None), ("With", safe)):
-        method = ModelBased(steps=300, dt=0.1, safety=guard)
+        method = ModelBased(dt=0.1, safety=guard)
         found = [octl.solve(problem, method.replace(rng=FIRST_SEED + k)) for k in range(5)]
         excess = [octl.simulate(problem, s.policy).cost / best - 1 for s in found]
         violations = [int(s.history.violations[-1]) for s in found]

@@ -72,7 +72,8 @@ class GridPlanner:
         grid = self._grid(useful(self.source, world.data, world.box))
         grid = grid if final else thinned(grid, max(self._rough, _CHECKPOINT_NODES))
         tabulated = Tabulated(self.source, world, grid, self.levels, 0)
-        solution = self._solve(tabulated, discount, 0.01 * world.cost_scale, start=self._best)
+        actions = None if final else self.levels
+        solution = self._solve(tabulated, discount, 0.01 * world.cost_scale, actions, self._best)
         self._best = solution.value
         return solution.policy, solution.value
 
@@ -81,7 +82,7 @@ class GridPlanner:
         tabulated: Tabulated,
         discount: float,
         tol: float,
-        actions: Any = None,
+        actions: int | None,
         start: Any = None,
     ) -> Any:
         actions = actions if self.source.choices is None else self.source.choices

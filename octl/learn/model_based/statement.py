@@ -70,8 +70,10 @@ def identified(
         return change if continuous else stepped(source, ca.SX(x), change)
 
     def payoff(x: Any) -> Any:
-        fit = world.payoff
-        return fit.expression(encode(ca.SX(x)), ca.DM(fit.weights())) if fit else 0
+        if (fit := world.payoff) is None:
+            return 0
+        paid = fit.expression(encode(ca.SX(x)), ca.DM(fit.weights()))
+        return ca.fmin(ca.fmax(paid, world.payoffs[0]), world.payoffs[1]) if world.ended else paid
 
     def within(region: Region | None, sign: int) -> Callable[[Any], ca.SX] | None:
         if region is None:

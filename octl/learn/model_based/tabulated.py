@@ -88,7 +88,9 @@ class Tabulated:
         source, grid = self.source, self.grid
         e = world.encoding(nodes := grid.nodes.reshape(grid.size, -1))
         margin = world.ended.margin(e, hopeful) if world.ended else np.full(grid.size, -1e3)
-        payoff = world.payoff(e) if world.payoff else np.full(grid.size, world.charge)
+        payoff = np.full(grid.size, world.charge)
+        if world.payoff:
+            payoff = np.clip(world.payoff(e), *world.payoffs)
         if world.ended and not hopeful:
             # Where an expected ending fails to come, the policy then moves on to where one came.
             payoff += world.step_scale * world.ended.surmise(e)

@@ -25,7 +25,8 @@ class World:
 
     `ended` and `forbidden` are the `Region`s where episodes were seen to end, by right or by a
     violation, or None. `payoff` fits the cost of ending by right, and `charge` is that of a
-    violation. `box` is the range of the states, to which inputs are scaled.
+    violation. A target is only seen at its rim, so beyond that the fit must be held within the
+    range `payoffs`. `box` is the range of the states, to which inputs are scaled.
     """
 
     def __init__(
@@ -134,7 +135,9 @@ class World:
         self.payoff = regressor.fit(after[paid], extra[paid], None, rng) if paid.any() else None
         self.charge = float(extra[failed].mean()) if failed.any() else 0.0
         self.ended = self.forbidden = None
+        self.payoffs = -np.inf, np.inf
         if early.any():
+            self.payoffs = extra[paid].min(), extra[paid].max()
             stake = min(extra[early].mean() - usual * lifetime, 0)
             self.ended = Region(after[early], np.vstack([alive, after[failed]]), float(stake))
         if failed.any():

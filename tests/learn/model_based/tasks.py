@@ -97,7 +97,7 @@ def cart(dynamics=lambda x, u: (x.v, u.a), **options):
 
 
 def tightrope():
-    """An unstable balance that must stay within |p| ≤ 1, and the Reachability that says how."""
+    """An unstable balance that must stay within |p| ≤ 1, and a filter that sees to it."""
     problem = cart(
         lambda x, u: (x.v, 2 * x.p + 3 * u.a),
         running_cost=lambda x, u: (x.p - 0.5) ** 2 + 0.1 * u.a**2,
@@ -106,6 +106,5 @@ def tightrope():
         initial=[-0.5, 0],
     )
     staying = octl.Reachability(problem.model, stay=lambda x: abs(x.p) <= 1, horizon=np.inf)
-    return problem, octl.solve(
-        staying, octl.HJB(octl.Grid(problem.model, p=(-1.3, 1.3, 61), v=(-4.5, 4.5, 61)))
-    )
+    grid = octl.Grid(problem.model, p=(-1.3, 1.3, 61), v=(-4.5, 4.5, 61))
+    return problem, octl.SafetyFilter(octl.solve(staying, octl.HJB(grid)), [0], margin=0.15)

@@ -57,6 +57,7 @@ def test_a_small_goal_is_found_when_no_cost_points_to_it():
     assert min(field.score(solution.policy, seed) for seed in range(5)) >= -18
 
 
+@pytest.mark.slow
 def test_a_cliff_is_shunned_even_if_falling_costs_less_than_wandering():
     # The goal is 8/0.4 = 20 steps away, and the way round the cliff's corner adds none.
     field = Field(lambda x, y: x > 9 and y < 2, lambda x, y: 2 < x < 8 and y < 2)

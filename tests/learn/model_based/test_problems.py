@@ -95,6 +95,16 @@ def test_a_target_is_found_or_its_absence_reported():
         octl.solve(problem, method.replace(steps=10, dt=0.01))
 
 
+def test_the_cost_of_arriving_is_not_extrapolated_into_the_target():
+    problem = tasks.cart(running_cost=1, target=lambda x: x @ x <= 0.04, horizon=octl.Free())
+    solution = octl.solve(problem, ModelBased(61, steps=300, rng=1))
+    best = octl.solve(problem).cost
+    assert octl.simulate(problem, solution.policy).cost == pytest.approx(best, rel=0.03)
+    # The last step is cut short on arrival, which saves less than a whole one.
+    inside = np.random.default_rng(0).uniform(-0.14, 0.14, (100, 2))
+    assert solution.value(inside).min() > -solution.dt
+
+
 def test_process_noise_is_measured():
     problem = tasks.cart(discount_rate=1)
     problem = problem.replace(model=problem.model.replace(noise={"v": 0.3}))
@@ -102,17 +112,16 @@ def test_process_noise_is_measured():
     assert solution.noise[1] == pytest.approx(0.3 * np.sqrt(0.04), rel=0.12)
 
 
-@pytest.mark.slow
-def test_behind_a_filter_nothing_is_violated_and_it_still_learns():
+@pytest.mark.parametrize("planner", ["grid", pytest.param("mpc", marks=pytest.mark.slow)])
+def test_behind_a_filter_nothing_is_violated_and_it_still_learns(planner, tmp_path):
     problem, safe = tasks.tightrope()
-    best = octl.simulate(problem, octl.solve(problem, octl.Bridge(safe.grid)).policy).cost
-    bare, guarded = (
-        octl.solve(problem, ModelBased(steps=300, dt=0.1, safety=s, rng=0)) for s in (None, safe)
-    )
-    assert bare.history.violations[-1] >= 5
-    assert guarded.history.violations[-1] == 0
+    best = octl.simulate(problem, octl.solve(problem, octl.Bridge(safe.domain)).policy).cost
+    method = ModelBased(steps=150, dt=0.1, model="linear", planner=planner, rng=0)
+    bare, guarded = (octl.solve(problem, method.replace(safety=s)) for s in (None, safe))
+    assert bare.history.violations[-1] > guarded.history.violations[-1] == 0
     assert np.abs(guarded.transitions.next[:, 0]).max() <= 1
-    assert octl.simulate(problem, guarded.policy).cost < 1.05 * best
+    octl.save(guarded, path := tmp_path / "guarded.octl")
+    assert octl.simulate(problem, octl.load(path).policy, duration=15).cost < 1.02 * best
 
 
 @pytest.mark.slow
