@@ -14,6 +14,7 @@ from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy
+from octl.core.simulate import simulate
 from octl.core.simulation.callables import caller
 from octl.hjb.reach.march import variation
 from octl.hjb.reach.solution import ReachSolution
@@ -159,20 +160,41 @@ class _Guard:
     def margin(self) -> float:
         """Twice the values' error near the boundary, and what a held control can lose there."""
         solution, grid = self.solution, self.solution.grid
-        cell = variation(solution.values, grid)
-        near = np.flatnonzero((np.abs(solution.values) <= 2 * cell) & (cell > 0))
+        # Only the winning side counts: on the other, an unstable system's value falls off a cliff.
+        won = np.maximum(solution.values, 0)
+        cell = variation(won, grid)
+        doubt = 2 * (cell if solution.error_map is None else solution.error_map)
+        near = np.flatnonzero((won > 0) & (won <= np.maximum(2 * cell, doubt)) & (cell > 0))
         if not near.size:
             return 0.0
-        errors = cell if solution.error_map is None else solution.error_map
-        margin = 2 * np.quantile(errors.flat[near], 0.95) + np.median(cell.flat[near]) / 4
         rng = np.random.default_rng(0)
         places = np.column_stack(np.unravel_index(rng.choice(near, _TESTED_NODES), grid.shape))
         x = grid.lo + (places + rng.uniform(-2, 2, places.shape)) * grid.spacing
         x = x[grid.contains(x) & (solution.value(x, outside="clip") >= 0)]
+        values, usual = solution.value(x), np.median(cell.flat[near])
+        margin = np.quantile(doubt.flat[near], 0.95)
+        if margin > usual and len(x):
+            # A cliff spoils the coarser grids that the estimate rests on, so try the game itself.
+            margin = min(margin, usual / 4 + 2 * np.max(values[self._loses(x)], initial=0))
+        margin += usual / 4
         t, state, *_ = self.model.symbols()
-        ahead = Formula([t, state], [self._safest(t, state)[1]])(0, x)[:, 0]
-        values = solution.value(x)
-        return float(margin + 2 * np.max(values - ahead, initial=0))
+        lost = values - np.maximum(Formula([t, state], [self._safest(t, state)[1]])(0, x)[:, 0], 0)
+        return float(margin + 2 * np.max(lost[values >= margin], initial=0))
+
+    def _loses(self, x: np.ndarray) -> np.ndarray:
+        """Whether the safest control, held for each period, loses from each start."""
+        solution, (t, state, *_) = self.solution, self.model.symbols()
+        safest = Formula([t, state], [self._safest(t, state)[0]])
+        settings: Any = {"dt": self.period, "tolerance": 0, "paths": False}
+        settings |= {"disturbance": solution.disturbance} if self.model.disturbances.size else {}
+        runs = simulate(
+            solution.problem,
+            Policy(self.model, safest, domain=solution.grid),
+            initial=x,
+            duration=solution.elapsed,
+            **settings,
+        )
+        return np.isin(runs.status, ("violated", "missed"))
 
     def _safest(self, t: ca.SX, x: ca.SX) -> tuple[ca.SX, ca.SX]:
         """The best of the optimal control and a lattice, since held controls may rank otherwise."""

@@ -69,3 +69,18 @@ def test_it_runs_in_the_simulator_against_the_worst_disturbance(safe, traced):
 def test_it_needs_a_solved_game():
     with pytest.raises(octl.ModelError, match="solved Reachability"):
         octl.SafetyFilter(braking(), lambda x: 0)
+
+
+def test_an_unstable_system_keeps_most_of_its_safe_set():
+    rope = octl.Model(
+        lambda x, u: (x.v, 4 * x.p + 3 * u.a), states=["p", "v"], controls={"a": (-1, 1)}
+    )
+    game = octl.Reachability(rope, stay=lambda x: abs(x.p) <= 1, horizon=np.inf)
+    grid = octl.Grid(rope, p=(-1.3, 1.3, 61), v=(-4.5, 4.5, 61))
+    pushing = octl.Policy(rope, lambda x: np.sign(x.v))
+    shield = octl.SafetyFilter(octl.solve(game, octl.HJB(grid)), pushing, period=0.1)
+    x = grid.nodes[shield.allows(grid.nodes)]
+    # Beyond these two lines, the stable manifolds under full thrust, nothing can hold it.
+    assert (abs(x[:, 1] + 2 * x[:, 0]) <= 1.5).all()
+    assert len(x) > 0.8 * np.sum(shield.solution.values >= 0)
+    assert (octl.simulate(game, shield, initial=x, duration=5).status == "ok").all()
