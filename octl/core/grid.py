@@ -27,7 +27,8 @@ class Grid(Frozen):
     `name=(lo, hi, n)` has n nodes, both ends included. `name=n` takes the ends from the state's
     span, else its bounds. An angle has n nodes on [−π, π), and wraps. For a vector state, give
     one such entry for all its components, or a list with one each. `Grid(model, n)` gives n
-    nodes to every state not named.
+    nodes to every state not named. With no model, as for an environment, give the states as a
+    Model takes them: `Grid({"theta": Angle(), "omega": Real(-8, 8)}, 31)`.
 
     Arrays of values have shape `shape`, with axes in the order of the states. Raises ModelError.
     """
@@ -37,8 +38,9 @@ class Grid(Frozen):
     hi: np.ndarray
     shape: tuple[int, ...]
 
-    def __init__(self, model: Model | Space, nodes: int | None = None, /, **axes: Any) -> None:
+    def __init__(self, model: Any, nodes: int | None = None, /, **axes: Any) -> None:
         states = getattr(getattr(model, "model", model), "states", model)
+        states = Space.of("state", states) if isinstance(states, dict | list) else states
         if not isinstance(states, Space):
             raise ModelError(f"A Grid's first argument must be an octl.Model, not {model!r}.")
         entries: list[Any] = [nodes] * states.size

@@ -11,7 +11,7 @@ import numpy as np
 
 from octl import mdp
 from octl.collocation import Collocation
-from octl.core.checks import numbers, whole
+from octl.core.checks import whole
 from octl.core.errors import Error, ModelError
 from octl.core.grid import Grid
 from octl.core.method import Method, solve
@@ -20,11 +20,12 @@ from octl.core.progress import progress
 from octl.core.simulate import simulate
 from octl.feedback import ILQR
 from octl.native.executors import outcomes
+from octl.study import references
 from octl.study.methods import choose
 from octl.study.report import Report
 from octl.study.rows import Row, scored
 from octl.study.starts import starts_for
-from octl.study.trials import Course, Exam, Trial, policy_of
+from octl.study.trials import Course, Exam, policy_of
 
 _SEEDS, _NOISY_RUNS = 3, 1000
 _LIBRARIES = "octl-toolkit", "casadi", "numpy", "scipy", "numba", "llvmlite"
@@ -79,14 +80,14 @@ def compare(
     else:
         points, weights = _states(problem, starts, drawing)
         course = Exam(_judged(problem, options), points)
-    known = None if reference is None else _evaluated(reference, course)
+    known = None if reference is None else references.given(reference, course)
 
     failures: dict[str, str] = {}
     once = {k: m for k, m in entries.items() if not isinstance(m, Collocation | ILQR)}
     solving = {key: method for key, method in once.items() if isinstance(method, Method)}
     answers = entries | _each("solving", lambda m: solve(problem, m), solving, executor, failures)
     if isinstance(course, Course):
-        course = _finished(course, list(answers.values()), known is None)
+        course = _at_one_tolerance(course, list(answers.values()))
     answers = {key: answer for key, answer in answers.items() if key[0] not in failures}
     trials = _each("judging", course.trial, answers, executor, failures)
     by_name = {
@@ -95,7 +96,8 @@ def compare(
         if name not in failures
     }
 
-    values, kind, paired = _reference(course, known, by_name)
+    judged = [(answers[key], trial) for key, trial in trials.items() if key[0] in by_name]
+    values, kind, paired = known or references.found(course, judged, by_name, executor)
     rows = []
     for name, method in methods.items():
         row = Row(name, _text(method), failures.get(name), seeds=used[name])
@@ -176,18 +178,16 @@ def _course(
     plant = getattr(options.get("plant"), "model", options.get("plant"))
     noisy = getattr(plant, "noise", problem.model.noise) or "measurement_noise" in options
     default = max(math.ceil(_NOISY_RUNS / len(starts)), 10) if noisy else 1
-    return Course(problem, starts, whole("repeats", repeats or default), options, False)
+    return Course(problem, starts, whole("repeats", repeats or default), options)
 
 
-def _finished(course: Course, answers: list[Any], needs_reference: bool) -> Course:
+def _at_one_tolerance(course: Course, answers: list[Any]) -> Course:
     """The course with one tolerance for all, the loosest that any policy asks for."""
-    options, problem = dict(course.options), course.problem
+    options = dict(course.options)
     asked = [getattr(policy_of(answer), "tolerance", None) for answer in answers]
     if options.get("tolerance") is None and (asked := [t for t in asked if t is not None]):
         options["tolerance"] = np.max(np.broadcast_arrays(*asked), axis=0)
-    nominal = all(options.get(k) is None for k in ("plant", "disturbance", "measurement_noise"))
-    polish = needs_reference and nominal and problem.features <= Collocation.supports
-    return course.replace(options=options, polish=polish)
+    return course.replace(options=options)
 
 
 def _states(process: mdp.MDP, starts: Any, rng: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -205,52 +205,3 @@ def _judged(process: mdp.MDP, options: dict[str, Any]) -> mdp.MDP:
     if options.keys() - {"plant"} or not isinstance(plant, mdp.MDP):
         raise ModelError("An MDP is evaluated exactly; its only option is `plant`, another MDP.")
     return plant
-
-
-def _evaluated(reference: Any, course: Course | Exam) -> np.ndarray:
-    """The user's reference, as a cost at each start."""
-    finite = isinstance(course, Exam)
-    if callable(function := getattr(reference, "value", reference)):
-        named = (lambda x: x) if isinstance(course, Exam) else course.problem.model.states.named
-        reference = [np.squeeze(function(named(start))) for start in course.starts]
-    values = numbers("`reference`", reference)
-    if isinstance(course, Exam) and values.shape == (course.process.n_states,):
-        values = values if callable(function) else values[course.starts]
-    if values.shape != (len(course.starts),):
-        raise ModelError(
-            f"`reference` must give one value for each of the {len(course.starts)} starts, "
-            f"but has shape {values.shape}."
-        )
-    return -values if finite else values
-
-
-def _reference(
-    course: Course | Exam, known: np.ndarray | None, trials: dict[str, list[Trial]]
-) -> tuple[np.ndarray, str, np.ndarray | None]:
-    """The reference at each start, what it is, and the runs behind it if it is a mean."""
-    if known is not None:
-        return known, "the optimal value that was given", None
-    if isinstance(course, Exam):
-        exact = solve(course.process, mdp.default_planner(course.process))
-        return -exact.values[course.starts], f"the optimal value, to {exact.error:.0e}", None
-    every = [trial for group in trials.values() for trial in group]
-    if not every:
-        return np.full(len(course.starts), np.nan), "none, since no method gave an answer", None
-    if course.polish:
-        polished = np.min([t.polished for t in every if t.polished is not None] or np.inf, axis=0)
-        looped = np.min([trial.costs.mean(axis=1) for trial in every], axis=0)
-        # A loop that stops within a tolerance, or early, may undercut the optimum.
-        problem, bare = course.problem, ~np.isfinite(polished) & np.isfinite(looped)
-        lenient = problem.target or problem.final or problem.constraints or problem.boundary
-        lenient = lenient or np.isfinite(problem.model.states.hi - problem.model.states.lo).any()
-        attained = [t.costs[:, 0] for t in every if not (lenient or t.cut_short)]
-        values = np.where(bare, looped, np.min([polished + 0 * bare, *attained], axis=0))
-        kind = "the least cost that collocation reached from any policy's path, an upper bound"
-        if bare.any():
-            kind += f" (from {bare.sum()} starts it failed, and the best closed loop stands in)"
-        return values, kind, None
-    costs = {name: np.mean([t.costs for t in group], axis=0) for name, group in trials.items()}
-    failed = {name: np.isinf(c) for name, c in costs.items()}
-    best = min(costs, key=lambda name: (failed[name].sum(), costs[name][~failed[name]].sum()))
-    kind = f"the closed-loop cost of {best}, the best on average; the optimum may be lower"
-    return costs[best].mean(axis=1), kind, costs[best]

@@ -75,7 +75,7 @@ def scored(
         row = row.replace(value_error=float(np.median(errors)) if errors.size else np.nan)
     curves = [trial.curve for trial in trials if trial.curve is not None]
     if curves and len({trial.curve_samples for trial in trials}) == 1:
-        curve = (np.array(curves).mean(axis=3)[..., known] - reference) @ weights / size
+        curve = (np.array(curves)[..., known] - reference) @ weights / size
         row = row.replace(curve=curve, curve_samples=trials[0].curve_samples)
     return row.replace(
         trials=tuple(trials),

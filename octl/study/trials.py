@@ -18,21 +18,20 @@ from octl.core.run import Run
 from octl.core.simulate import simulate
 from octl.study.bellman import bellman_error
 
-_PATHS_KEPT = 6
+_PATHS_KEPT, _CURVE_REPEATS, _POLISHED_NODES = 6, 10, 2000
 
 
 class Trial(Frozen):
     """What one answer does from each start. Costs are minimised, so an MDP's are minus returns.
 
     `costs` is (starts, repeats), infinite where a run failed. `values` is the answer's own
-    estimate at each start, and `polished` the cost that collocation reaches from its path.
-    `curve` has `costs` for each of a learner's checkpoints, which came after `curve_samples`.
+    estimate at each start. `curve` is (checkpoints, starts): the mean costs of a learner's policies
+    after each count in `curve_samples`.
     """
 
     costs: np.ndarray
     solution: Any = None
     values: np.ndarray | None = None
-    polished: np.ndarray | None = None
     bellman_error: float = np.nan
     cut_short: bool = False
     paths: tuple[Run, ...] = ()
@@ -49,7 +48,6 @@ class Course(Frozen):
     starts: np.ndarray
     repeats: int
     options: dict[str, Any]
-    polish: bool
 
     def trial(self, answer: Any) -> Trial:
         """Judge a solution or a bare policy; or a method that plans from each start in turn."""
@@ -60,7 +58,6 @@ class Course(Frozen):
         shown = runs if self.repeats == 1 else self._runs(policy, self.starts[:_PATHS_KEPT], 1)
         trial = Trial(
             runs.cost.reshape(len(self.starts), -1),
-            polished=np.array([self._polished(run) for run in runs]) if self.polish else None,
             cut_short=bool(runs.cut_short.any()),
             paths=tuple(shown[:_PATHS_KEPT]),
         )
@@ -70,18 +67,24 @@ class Course(Frozen):
             values[inside] = value(self.starts[inside])
             residual = bellman_error(self.problem, value, policy, self.starts[inside])
             trial = trial.replace(values=values, bellman_error=residual)
-        return _with_answer(trial, answer, lambda c: self._runs(c.policy, self.starts).cost)
+        few = min(self.repeats, _CURVE_REPEATS)
+        return _with_answer(trial, answer, lambda c: self._runs(c.policy, self.starts, few).cost)
+
+    def polished(self, answer: Any, chosen: np.ndarray) -> np.ndarray:
+        """The cost that collocation reaches from the answer's path, at the `chosen` starts."""
+        costs = np.full(len(self.starts), np.inf)
+        runs = self._runs(policy_of(answer), self.starts[chosen], 1)
+        for i, run in zip(np.flatnonzero(chosen), runs, strict=True):
+            if len(run.t) > 1:
+                with suppress(Error):
+                    method = Collocation(guess=run, max_nodes=_POLISHED_NODES)
+                    costs[i] = solve(self.problem.replace(initial=run.x[0]), method).cost
+        return costs
 
     def _runs(self, policy: Any, starts: np.ndarray, repeats: int = 0, paths: bool = False) -> Any:
         initial = np.repeat(starts, repeats or self.repeats, axis=0)
         options = self.options | {"initial": initial, "paths": paths or repeats == 1}
         return simulate(self.problem, policy, **options)
-
-    def _polished(self, run: Run) -> float:
-        if len(run.t) > 1:
-            with suppress(Error):
-                return solve(self.problem.replace(initial=run.x[0]), Collocation(guess=run)).cost
-        return np.inf
 
     def _plan_each(self, method: Method) -> Trial:
         costs = np.full((len(self.starts), self.repeats), np.inf)
@@ -101,7 +104,6 @@ class Course(Frozen):
             costs,
             plans[0],
             values,
-            polished=values if isinstance(method, Collocation) else None,
             paths=tuple(paths),
             seconds=sum(plan.seconds for plan in plans),
             compile_seconds=sum(plan.compile_seconds for plan in plans),
@@ -138,6 +140,7 @@ def _with_answer(trial: Trial, answer: Any, costs: Callable[[Any], np.ndarray]) 
     times = {"seconds": answer.seconds, "compile_seconds": answer.compile_seconds}
     if checkpoints := getattr(getattr(answer, "history", None), "checkpoints", ()):
         # The last checkpoint is the answer itself.
-        curve = [*(costs(c).reshape(trial.costs.shape) for c in checkpoints[:-1]), trial.costs]
+        found = [*map(costs, checkpoints[:-1]), trial.costs]
+        curve = [each.reshape(len(trial.costs), -1).mean(axis=1) for each in found]
         times |= {"curve": np.array(curve), "curve_samples": tuple(c.samples for c in checkpoints)}
     return trial.replace(solution=answer, **times)

@@ -59,3 +59,9 @@ def test_functions_of_an_angle_must_be_periodic():
 def test_wrong_grids_are_named(axes, message):
     with pytest.raises(octl.ModelError, match=message):
         octl.Grid(MODEL, **axes)
+
+
+def test_a_grid_needs_no_model():
+    grid = octl.Grid({"theta": octl.Angle(), "omega": octl.Real(-8, 8)}, 4, omega=3)
+    np.testing.assert_allclose(grid.axes[0], [-np.pi, -np.pi / 2, 0, np.pi / 2])
+    assert grid.axes[1].tolist() == [-8, 0, 8]
