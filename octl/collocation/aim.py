@@ -30,7 +30,9 @@ def towards_rest(problem: Problem, stage: Stage, sketch: Sketch) -> Sketch:
     )
     block = program.block(stage.path, 1, sketch.p)
     block.constants[0, n + m :] = cheapest[n + m :]
-    unknowns = program.unknowns(cheapest[: n + m], *limits, np.where(hi > lo, hi - lo, 1))
+    unknowns = program.unknowns(
+        cheapest[: n + m], limits[0], limits[1], np.where(hi > lo, hi - lo, 1)
+    )
     block.read(0, np.arange(n + m), unknowns)
     block.write(
         np.append(COST, program.rows(0, 0, np.where(hi > lo, hi - lo, 1)[:n])), 0, np.arange(1 + n)

@@ -71,6 +71,7 @@ class Attempts:
         self.method, self.statement, self.iterations = method, statement, 0
         self._rng, self._error = np.random.default_rng(0), np.inf
         self._sharp: dict = {}
+        self._origin: list[Setup] = []
 
     def first(self, setups: list[Setup], informed: bool) -> Iterate:
         """From the guess, which is `informed` if the system can follow it. Raises SolveError."""
@@ -82,6 +83,7 @@ class Attempts:
                 return self._any(self._cold(list(map(_led_by, setups, paths)), informed=True))
         if not informed:
             setups = [setup._replace(positive=never_negative(setup)) for setup in setups]
+        self._origin = setups
         found = self._any(self._cold(setups, informed))
         if self.method.guess is None and len(setups) == 1 and doubtful(setups[0], found.paths[0]):
             for attempt in self._explored(setups):
@@ -95,7 +97,12 @@ class Attempts:
         if self._error / 5 < error < 1e3 * self.method.tol:
             self._sharp = _SHARP
         self._error = error
-        return self._any(self._warm(setups, error))
+        # A start that needs many steps on a large mesh is a bad one, and would take minutes.
+        most = max(80, 200_000 // count_nodes(setups))
+        return self._any(
+            (tried, options | {"max_iter": min(options["max_iter"], most)})
+            for tried, options in self._warm(setups, error)
+        )
 
     def _cold(self, setups: list[Setup], informed: bool) -> Iterator[Attempt]:
         if isinstance(setups[0].guess, Path):
@@ -120,6 +127,9 @@ class Attempts:
         bold = {"max_iter": 200, "accept_after_max_steps": 3}
         yield setups, bold | warm_options(barrier) | self._sharp
         yield self._varied(setups, 1e-3), _CLOSE
+        if error > 0.1 and self._origin and self.method.refines:
+            # That solution lived on its mesh's errors, so the first guess is a better start.
+            yield from ((self._varied(self._origin, 0.02, parts), _QUICK) for parts in (2, 5))
         yield self._varied(setups, 0.03), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.1, parts=2), _STEADY
 

@@ -59,7 +59,22 @@ def explain_failure(transcription: Transcription, outcome: Outcome, paths: Seque
             "the controls. Kinks and jumps (abs, sign, where) at the optimum also stop it: smooth "
             "them, or state each side as a phase."
         )
+    if result.status != "Infeasible_Problem_Detected" and (loose := _impulsive(transcription)):
+        lines.append(
+            f"There may be no optimum: {listing(loose)} can grow without limit and enters "
+            "linearly, so an impulse may be best. Bound it, or add its square to the cost."
+        )
     return "\n".join(lines)
+
+
+def _impulsive(transcription: Transcription) -> list[str]:
+    """The controls that enter linearly and that nothing limits."""
+    found = set()
+    for problem, stage, *_ in (phase.setup for phase in transcription.phases):
+        controls = problem.model.controls
+        loose = stage.linear & np.isinf(controls.hi - controls.lo) & ~stage.steers.any(axis=0)
+        found |= {controls.labels[i] for i in np.flatnonzero(loose)}
+    return sorted(found)
 
 
 def explain_stall(
@@ -213,7 +228,7 @@ def _limits_reached(phase: Phase, path: Path) -> Iterator[str]:
         for i, on in enumerate((np.abs(values - bounds) < 1e-4 * scales.sizes[: len(labels)]).T):
             if on[1:-1].any():
                 yield f"`{labels[i]}` is at its {word} bound, {bounds[i]:g}, {_during(times, on)}"
-        for i in stage.free:
+        for i in stage.free.tolist():
             if np.isclose(path.p[i], bound := getattr(model.p_box, side)[i], rtol=1e-4, atol=0):
                 yield f"`{labels_of(model.p_layout)[i]}` is at its {word} bound, {bound:g}"
     pulls = np.abs(path.on_constraints) * scales.path[len(scales.path) - len(stage.caps) :]

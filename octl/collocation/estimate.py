@@ -28,6 +28,8 @@ class Estimate:
     The last two are in units of cost, and to first order their sum is the error of the cost.
     """
 
+    violation: np.ndarray
+
     def __init__(self, problem: Problem, stage: Stage, path: Path, scales: Scales) -> None:
         self.problem, self.stage, self.path, self.scales = problem, stage, path, scales
         n, m, mesh, model = stage.n, stage.m, path.mesh, problem.model
@@ -72,7 +74,7 @@ class Estimate:
             # Far out nothing pins the path down, and its errors matter as little as its cost.
             worth = np.exp(-problem.discount_rate * t[:, 0])
             self.state, self.drift = self.state * worth, self.drift * worth
-            self.violation = self.violation * worth
+            self.violation *= worth
 
     @cached_property
     def tail(self) -> tuple[np.ndarray, np.ndarray]:

@@ -24,7 +24,8 @@ class Tail:
     """
 
     def __init__(self, problem: Problem, tol: float) -> None:
-        self.endless, self.tol, self.cost, self._stalls = problem.horizon == math.inf, tol, 0.0, 0
+        self.endless, self.tol = problem.horizon == math.inf, tol
+        self.cost = self._stalls = 0.0
         # A cost that depends on time may come back, and then only the discount is a safe guide.
         varying = problem.discount_rate and Feature.TIME_VARYING in problem.features
         self._least = -math.log(tol) / problem.discount_rate if varying else 0

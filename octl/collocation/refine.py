@@ -38,7 +38,7 @@ def refined(
     arcs = Arcs(e, e.gap / size > share / max(e.stage.m, 1), moving)
     gap = (e.gap * (mesh.orders == 0)).sum(axis=1)
     summed = np.maximum((e.cost + gap) / size, e.drift) / share
-    pieces = []
+    pieces: list[_Piece] = []
     for k, degree in enumerate(mesh.degrees.tolist()):
         cuts, degrees = _plan(e, k, degree, tol, summed[k])
         if arcs.whole[k]:
@@ -52,8 +52,13 @@ def refined(
     for time, *_ in arcs.switches:
         near = max((piece for piece in pieces if piece.start <= time), key=lambda p: p.start)
         pieces.append(near._replace(start=time, movable=moving))
-    pieces = _without_slivers(sorted(pieces + _middles(sorted(pieces), mesh) * (stalls > 0)))
+    if stalls:
+        pieces += _middles(sorted(pieces), mesh)
+    new = _assembled(_without_slivers(sorted(pieces)), arcs)
+    return new, _with_switches(e.path, new, arcs)
 
+
+def _assembled(pieces: list[_Piece], arcs: Arcs) -> Mesh:
     starts, degrees, parents, movable = map(np.array, zip(*pieces, strict=True))
     orders = arcs.orders[parents]
     # With two points to spare, a singular control cannot exploit the discretisation.
@@ -61,8 +66,7 @@ def refined(
         degrees, np.where(orders.any(axis=1), orders.max(axis=1, initial=0) + 2, 1)
     )
     starts[0], movable[0] = 0, False
-    new = Mesh(mesh.scheme, np.append(starts, 1), degrees, orders, np.append(movable, False))
-    return new, _with_switches(e.path, new, arcs)
+    return Mesh(arcs.mesh.scheme, np.append(starts, 1), degrees, orders, np.append(movable, False))
 
 
 def thinned(mesh: Mesh) -> Mesh:

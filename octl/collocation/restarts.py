@@ -48,8 +48,8 @@ def multistart(
             *([_drawn(setup, stream) for setup in setups] for stream in streams),
         ]
     methods = [method.replace(guess=guess) for guess in guesses]
-    results = (executor.map if executor else map)(_attempt, [statement] * len(methods), methods)
-    results = list(progress("multistart", results, len(methods)))
+    pending = (executor.map if executor else map)(_attempt, [statement] * len(methods), methods)
+    results = list(progress("multistart", pending, len(methods)))
     distinct: list[Optimum] = []
     for found in sorted((r for r in results if isinstance(r, Optimum)), key=lambda r: r.cost):
         if not any(_same(found, other) for other in distinct):

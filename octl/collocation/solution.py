@@ -153,12 +153,10 @@ class Optimum(Solution):
             chosen |= {name: (leg.problem.model.params[name], v) for name, v in leg.params.items()}
             where = f" of phase {k + 1}" * (len(self.phases) > 1)
             for name, (free, value) in chosen.items():
-                for word, bound in (
-                    (("lower", free.lo), ("upper", free.hi)) if isinstance(free, Free) else ()
-                ):
-                    if free.lo < free.hi and np.isclose(
-                        value, bound, rtol=1e-6, atol=1e-8 * abs(free.start)
-                    ):
+                if not (isinstance(free, Free) and free.lo < free.hi):
+                    continue
+                for word, bound in (("lower", free.lo), ("upper", free.hi)):
+                    if np.isclose(value, bound, rtol=1e-6, atol=1e-8 * abs(free.start)):
                         parts.append(f"`{name}`{where} is at its {word} bound")
         return f"Optimum({', '.join(parts)}, {nodes} nodes)"
 

@@ -59,7 +59,7 @@ class Stage:
         )
         self.steers = on["u"].astype(bool).reshape(len(self.equalities), self.m)
         self.stateless = ~on["x"].any(axis=1) & ~on["t"].any(axis=1)
-        self.on_states = ~self.steers.any(axis=1)
+        self.on_states = self.steers.sum(axis=1) == 0
         # An inequality on one control acts as a bound on it.
         self.caps = (self.steers.sum(axis=1) == 1) & ~self.equalities
 
@@ -163,6 +163,7 @@ _built = lru_cache(maxsize=32)(Stage)
 def stage_of(problem: Problem, substeps: int = 0) -> Stage:
     """The functions of `problem`. `substeps` above zero asks for those of multiple shooting."""
     model, sets = problem.model, (problem.constraints, problem.boundary, problem.target)
+    constraints, boundary, target = (chosen.clauses if chosen else None for chosen in sets)
     free = [
         isinstance(value, Free)
         for value in model.params.values()
@@ -173,7 +174,9 @@ def stage_of(problem: Problem, substeps: int = 0) -> Stage:
         problem.running_cost,
         problem.terminal_cost,
         tuple(integral.function for integral in problem.integrals),
-        *(chosen.clauses if chosen else None for chosen in sets),
+        constraints,
+        boundary,
+        target,
         equalities=problem.constraints.equalities if problem.constraints else (),
         free=tuple(free),
         calm=tuple(model.calm),

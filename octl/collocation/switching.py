@@ -30,7 +30,7 @@ class Arcs:
         self.movable = np.zeros(len(self.mesh.breaks), bool)
         self.orders = self.mesh.orders.copy()
         self.split, self.whole = np.zeros(urgent.shape, bool), np.zeros(len(urgent), bool)
-        for i in np.flatnonzero(self.orders.any(axis=0)):
+        for i in np.flatnonzero(self.orders.any(axis=0)).tolist():
             self._read(i)
 
     def _read(self, i: int) -> None:
@@ -42,7 +42,7 @@ class Arcs:
         wild = np.ptp(e.u[..., i], axis=1) > size / 2
         settled = np.zeros(len(u), bool)
 
-        for k in np.flatnonzero(levels[1:] * levels[:-1] < 0) + 1:
+        for k in (np.flatnonzero(levels[1:] * levels[:-1] < 0) + 1).tolist():
             settled[k - 1 : k + 1] |= self._free(k, i)
         for level, members in groupby(range(len(u)), levels.__getitem__):
             run = np.array(list(members))
@@ -93,7 +93,8 @@ class Arcs:
         if not (1e-3 < share < 1 and abs(u - inner) > abs(trend)):
             return False
         time = mesh.breaks[k] + mesh.widths[k] * (share if inward > 0 else 1 - share)
-        self.switches.append((time, i, *(limit, inner)[::inward], k, k + 1))
+        before, after = (limit, inner)[::inward]
+        self.switches.append((time, i, before, after, k, k + 1))
         self.orders[k, i], self.whole[k] = 1, True
         return True
 

@@ -116,7 +116,7 @@ class Phase:
         first = earlier[0].knots[-1] if earlier else add.unknowns(0, 0, 0, 1)
         play = 0 if self.timetabled and len(shares) == 1 else np.inf
         later = add.unknowns(times[1:], times[1:] - play, times[1:] + play, total)
-        self.knots = np.append(first, later)
+        self.knots: np.ndarray = np.append(first, later)
         terms = np.column_stack([later, self.knots[:-1], self.durations])
         add.linear.append((add.rows(0, 0, np.full(len(later), total))[:, None], terms, [1, -1, -1]))
 
@@ -153,7 +153,7 @@ class Phase:
         lo[1:, self.setup.positive] = 0
         for node, box in ((0, problem.initial_box), (-1, problem.final_box)):
             lo[node], hi[node] = np.maximum(lo[node], box.lo), np.minimum(hi[node], box.hi)
-        multipliers = 0
+        multipliers: Any = 0
         if old:
             inside = _moved(old.on_states[1:-1], old.mesh.nodes[1:-1], mesh.nodes[1:-1])
             multipliers = np.vstack([old.on_states[:1], inside, old.on_states[-1:]])

@@ -11,12 +11,12 @@ from octl.nlp import evaluate
 def unwound(stage: Stage, controls: Space, path: Path) -> Path:
     """`path` without those jumps in its controls that make no difference to anything."""
     u = path.u.copy()
-    for i in np.flatnonzero(~stage.linear):
+    for i in np.flatnonzero(~stage.linear).tolist():
         for _ in range(8):
             steps = np.abs(np.diff(u[:, i]))
             if not steps.size or steps.max() <= np.ptp(u[:, i]) / 5:
                 break
-            if not (period := _period(stage, path, i, steps.argmax(), steps.max())):
+            if not (period := _period(stage, path, i, int(steps.argmax()), steps.max())):
                 break
             turned = np.unwrap(u[:, i], period=period)
             turned -= period * np.round(

@@ -155,7 +155,7 @@ def check_ranges(formula: Formula, *arguments: np.ndarray) -> tuple[int, str] | 
     count = max(len(np.atleast_2d(argument)) for argument in arguments)
     found = function.map(count)(*(argument.T for argument in arguments)).full().T
     for point, call in np.argwhere(found % 1 > 0):
-        return point, tape.callees[calls[call][1]].complaint  # type: ignore[union-attr]
+        return point, tape.callees[calls[call][1]].complaint
     return None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from octl.core.errors import ModelError
 from octl.core.features import Feature
 from octl.core.frozen import Frozen
@@ -64,10 +66,12 @@ class Phases(Frozen):
     def continuous(self, join: int) -> list[tuple[int, int]]:
         """The places, before and after join number `join`, of each state that does not jump."""
         before, after = (problem.model.states.labels for problem in self.problems[join : join + 2])
-        jumps = [False] * len(after)
+        jumps: Any = [False] * len(after)
         if link := self.links[join]:
             reads = link.clauses.reads
-            jumps = reads["after"][reads["before"].any(axis=1) | link.equalities].any(axis=0)
+            jumps = reads["after"][reads["before"].any(axis=1) | np.array(link.equalities)].any(
+                axis=0
+            )
         shared = [j for j, label in enumerate(after) if label in before and not jumps[j]]
         return [(before.index(after[j]), j) for j in shared]
 

@@ -68,8 +68,8 @@ def evaluate(function: ca.Function, *arguments: np.ndarray) -> list[np.ndarray]:
     inputs = [np.ascontiguousarray(argument, float).ravel() for argument in arguments]
     outputs = [np.empty((count, function.nnz_out(i))) for i in range(function.n_out())]
     for i, array in enumerate(inputs):
-        buffer.set_arg(i, memoryview(array))
+        buffer.set_arg(i, array.data)
     for i, array in enumerate(outputs):
-        buffer.set_res(i, memoryview(array.ravel()))
+        buffer.set_res(i, array.ravel().data)
     run()
     return outputs

@@ -135,10 +135,10 @@ class Program:
         inputs = {name: np.empty(solver.nnz_in(name)) for name in given}
         for name, array in inputs.items():
             array[:] = np.ravel(given[name])
-            buffer.set_arg(solver.index_in(name), memoryview(array))
+            buffer.set_arg(solver.index_in(name), array.data)
         out = {name: np.zeros(solver.nnz_out(name)) for name in ("x", "lam_x", "lam_g", "f", "g")}
         for name, array in out.items():
-            buffer.set_res(solver.index_out(name), memoryview(array))
+            buffer.set_res(solver.index_out(name), array.data)
         with _interruptible():
             run()
         stats = buffer.stats()

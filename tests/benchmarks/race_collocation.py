@@ -2,7 +2,8 @@
 
 The peers get every help: meshes picked with hindsight, the shuttle scaled by hand with a sensible
 guess for its controls, and a graded mesh and a zero guess for the hypersensitive problem. When it
-refines, octl gets none of that; on the fixed meshes it gets the same.
+refines, octl gets none of that; on the fixed meshes it gets the same. Every first call includes
+loading IPOPT.
 """
 
 import math
@@ -139,12 +140,9 @@ MESHES = dict(zip(NAIVE, [(2, 5), (7, 12), (59, 2), (9, 8), (4, 12), (160, 3)], 
 
 
 def with_octl(name, fixed=False):
-    import casadi
-
     import octl
     from octl import Collocation, Free, Model, Problem, Real
 
-    casadi.load_nlpsol("ipopt")
     task, (count, degree) = (HELPED if fixed else NAIVE)[name], MESHES[name]
     mesh = {"intervals": task.breaks(count), "degree": degree, "refine": False} if fixed else {}
 
@@ -229,7 +227,6 @@ def with_maptor(name):
     import casadi
     import maptor
 
-    casadi.load_nlpsol("ipopt")
     task, count, degree = HELPED[name], 10, 4
 
     def limits(ends):

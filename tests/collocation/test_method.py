@@ -199,6 +199,7 @@ def test_infeasibility_names_the_equation_and_the_bounds():
             "`running_cost` is NaN",
         ),
         (regulator(running_cost=lambda x: x.x), "no lower limit"),
+        (quickest(mass(), [1, 0], [0, 0]), "`a` can grow without limit"),
         (regulator(horizon=np.inf, running_cost=lambda u: 1 + u.u**2), "still growing"),
     ],
 )

@@ -21,6 +21,14 @@ def test_units_do_not_change_the_answer(name, data):
     assert best.cost / factors[-1] == pytest.approx(optimum, rel=1e-6)
 
 
+def test_a_false_first_optimum_is_left_behind():
+    """In these units the coarsest chain ends up with a spike between its nodes."""
+    problem, guess, optimum = example("hanging_chain")
+    problem, guess = in_other_units(problem, guess, np.array([1e6, 1, 1e-6, 1e6]))
+    best = octl.solve(problem, octl.Collocation(guess=guess))
+    assert best.cost == pytest.approx(1e6 * optimum, rel=1e-6)
+
+
 def test_loose_bounds_do_no_harm():
     model = octl.Model(
         lambda x, u: (x.v, u.a),
