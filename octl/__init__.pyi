@@ -1,38 +1,70 @@
-from . import bandits, bridge, collocation, feedback, hjb, learn, mdp, study, systems
-from .api.solve import solve
-from .bridge import Bridge, from_agent, to_gymnasium, to_mdp
-from .collocation import Collocation, multistart
-from .core.discretize import discretize
-from .core.errors import (
-    Error,
-    FileError,
-    ModelError,
-    OutsideGridError,
-    SolveError,
-    TooLargeError,
-    UnsupportedError,
-)
-from .core.features import Feature
-from .core.grid import Grid
-from .core.lookup import LookupTable, norm
-from .core.method import Method, Solution
-from .core.model import Model
-from .core.phases import Phases
-from .core.policy import Policy, Value
-from .core.problem import Problem
-from .core.reachability import Reachability
-from .core.run import Run, Runs
-from .core.sets import all_of, any_of
-from .core.simulate import simulate
-from .core.storage import load, save
-from .core.symbolic import array
-from .core.trajectory import Trajectory
-from .core.variables import Angle, Free, Real, wrap
-from .feedback import ILQR, LQR, MPC, equilibrium, linearize, region_of_attraction
-from .hjb import HJB, SafetyFilter
-from .mdp import MDP, LinearProgram, ModifiedPolicyIteration, PolicyIteration, ValueIteration
-from .native import get_threads, set_threads
-from .study import compare, convergence, sweep
-from .systems import animate
+from . import bandits as bandits
+from . import bridge as bridge
+from . import collocation as collocation
+from . import feedback as feedback
+from . import hjb as hjb
+from . import learn as learn
+from . import mdp as mdp
+from . import study as study
+from . import systems as systems
+from .api.solve import solve as solve
+from .bridge import Bridge as Bridge
+from .bridge import from_agent as from_agent
+from .bridge import to_gymnasium as to_gymnasium
+from .bridge import to_mdp as to_mdp
+from .collocation import Collocation as Collocation
+from .collocation import multistart as multistart
+from .core.discretize import discretize as discretize
+from .core.errors import Error as Error
+from .core.errors import FileError as FileError
+from .core.errors import ModelError as ModelError
+from .core.errors import OutsideGridError as OutsideGridError
+from .core.errors import SolveError as SolveError
+from .core.errors import TooLargeError as TooLargeError
+from .core.errors import UnsupportedError as UnsupportedError
+from .core.features import Feature as Feature
+from .core.grid import Grid as Grid
+from .core.lookup import LookupTable as LookupTable
+from .core.lookup import norm as norm
+from .core.method import Method as Method
+from .core.method import Solution as Solution
+from .core.model import Model as Model
+from .core.phases import Phases as Phases
+from .core.policy import Policy as Policy
+from .core.policy import Value as Value
+from .core.problem import Problem as Problem
+from .core.reachability import Reachability as Reachability
+from .core.run import Run as Run
+from .core.run import Runs as Runs
+from .core.sets import all_of as all_of
+from .core.sets import any_of as any_of
+from .core.simulate import simulate as simulate
+from .core.storage import load as load
+from .core.storage import save as save
+from .core.symbolic import array as array
+from .core.trajectory import Trajectory as Trajectory
+from .core.variables import Angle as Angle
+from .core.variables import Free as Free
+from .core.variables import Real as Real
+from .core.variables import wrap as wrap
+from .feedback import ILQR as ILQR
+from .feedback import LQR as LQR
+from .feedback import MPC as MPC
+from .feedback import equilibrium as equilibrium
+from .feedback import linearize as linearize
+from .feedback import region_of_attraction as region_of_attraction
+from .hjb import HJB as HJB
+from .hjb import SafetyFilter as SafetyFilter
+from .mdp import MDP as MDP
+from .mdp import LinearProgram as LinearProgram
+from .mdp import ModifiedPolicyIteration as ModifiedPolicyIteration
+from .mdp import PolicyIteration as PolicyIteration
+from .mdp import ValueIteration as ValueIteration
+from .native import get_threads as get_threads
+from .native import set_threads as set_threads
+from .study import compare as compare
+from .study import convergence as convergence
+from .study import sweep as sweep
+from .systems import animate as animate
 
 __version__: str

@@ -1,3 +1,3 @@
-from .method import HJB
-from .reach import SafetyFilter
-from .solution import HJBSolution
+from .method import HJB as HJB
+from .reach import SafetyFilter as SafetyFilter
+from .solution import HJBSolution as HJBSolution

@@ -1,16 +1,38 @@
-from .approximate.features import Fourier, Kernel, Radial, Tiles
-from .approximate.fitted_q import FittedQ
-from .approximate.fitted_value import FittedValueIteration
-from .approximate.search import CrossEntropy, PolicyGradient
-from .approximate.temporal import LSTD, TD, SemiGradientSarsa
-from .approximate.watch import LearnedFunction
-from .complexity import SampleComplexity, samples_needed
-from .counterexamples import baird, tsitsiklis_van_roy
-from .guarantees import Errors, ExpectedTD, errors, expected_td, regret, safe_actions
-from .history import Checkpoint, History
-from .learner import Learned, Learner
-from .log import Log
-from .model_based import GaussianProcess, ModelBased, Neural, Polynomial
-from .tabular.counting import UCBVI, CountedModel, DynaQ, PosteriorSampling
-from .tabular.method import LearnedTable
-from .tabular.model_free import QLearning, Sarsa
+from .approximate.features import Fourier as Fourier
+from .approximate.features import Kernel as Kernel
+from .approximate.features import Radial as Radial
+from .approximate.features import Tiles as Tiles
+from .approximate.fitted_q import FittedQ as FittedQ
+from .approximate.fitted_value import FittedValueIteration as FittedValueIteration
+from .approximate.search import CrossEntropy as CrossEntropy
+from .approximate.search import PolicyGradient as PolicyGradient
+from .approximate.temporal import LSTD as LSTD
+from .approximate.temporal import TD as TD
+from .approximate.temporal import SemiGradientSarsa as SemiGradientSarsa
+from .approximate.watch import LearnedFunction as LearnedFunction
+from .complexity import SampleComplexity as SampleComplexity
+from .complexity import samples_needed as samples_needed
+from .counterexamples import baird as baird
+from .counterexamples import tsitsiklis_van_roy as tsitsiklis_van_roy
+from .guarantees import Errors as Errors
+from .guarantees import ExpectedTD as ExpectedTD
+from .guarantees import errors as errors
+from .guarantees import expected_td as expected_td
+from .guarantees import regret as regret
+from .guarantees import safe_actions as safe_actions
+from .history import Checkpoint as Checkpoint
+from .history import History as History
+from .learner import Learned as Learned
+from .learner import Learner as Learner
+from .log import Log as Log
+from .model_based import GaussianProcess as GaussianProcess
+from .model_based import ModelBased as ModelBased
+from .model_based import Neural as Neural
+from .model_based import Polynomial as Polynomial
+from .tabular.counting import UCBVI as UCBVI
+from .tabular.counting import CountedModel as CountedModel
+from .tabular.counting import DynaQ as DynaQ
+from .tabular.counting import PosteriorSampling as PosteriorSampling
+from .tabular.method import LearnedTable as LearnedTable
+from .tabular.model_free import QLearning as QLearning
+from .tabular.model_free import Sarsa as Sarsa

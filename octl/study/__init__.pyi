@@ -1,5 +1,6 @@
-from .comparison import compare
-from .convergence import convergence
-from .report import Report
-from .rows import Row
-from .sweeps import Failure, sweep
+from .comparison import compare as compare
+from .convergence import convergence as convergence
+from .report import Report as Report
+from .rows import Row as Row
+from .sweeps import Failure as Failure
+from .sweeps import sweep as sweep

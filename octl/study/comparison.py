@@ -136,18 +136,19 @@ def _seeded(
 ) -> tuple[dict[Key, Any], dict[str, tuple[int, ...]]]:
     """One entry for each run of each method, and the seeds of those that learn."""
     count = None if count is None else whole("seeds", count)
-    shared, entries, used = rng.integers(2**31, size=count or _SEEDS).tolist(), {}, {}
+    shared, entries = rng.integers(2**31, size=count or _SEEDS).tolist(), {}
+    used: dict[str, tuple[int, ...]] = {}
     for name, method in methods.items():
         learner = getattr(method, "method", method)  # A Bridge holds its learner.
         if not isinstance(method, Method) or not hasattr(learner, "rng"):
             entries[name, 0], used[name] = method, ()
             continue
         own = [] if learner.rng is None else [learner.rng]
-        used[name] = tuple([*own, *shared][: count or len(own) or _SEEDS])  # type: ignore[assignment]
+        used[name] = tuple([*own, *shared][: count or len(own) or _SEEDS])
         for i, seed in enumerate(used[name]):
             seeded = learner.replace(rng=seed)
             entries[name, i] = seeded if learner is method else method.replace(method=seeded)
-    return entries, used  # type: ignore[return-value]
+    return entries, used
 
 
 def _each(

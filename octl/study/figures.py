@@ -89,7 +89,7 @@ def _by_method(report: "Report") -> Panels:
             "Differences": {k: partial(comparison.by_state, v, label) for k, v in gaps.items()},
         }
     plane = _plane(report.statement, rows)
-    paths = {row.name: partial(_paths, row, plane) for row in rows if row.trials[0].paths}
+    paths: Any = {row.name: partial(_paths, row, plane) for row in rows if row.trials[0].paths}
     return ({} if plane is None else _maps(report, rows, plane)) | {"Paths": paths}
 
 
@@ -101,7 +101,7 @@ def _plane(problem: Problem, rows: list[Row]) -> fields.Plane | None:
 
 
 def _maps(report: "Report", rows: list[Row], plane: fields.Plane) -> Panels:
-    def sampled(attribute: str, kind: type) -> dict[str, np.ndarray]:
+    def sampled(attribute: str, kind: type[Value | Policy]) -> dict[str, np.ndarray]:
         found = {}
         for row in rows:
             function: Any = getattr(row.solution, attribute, None)

@@ -74,8 +74,8 @@ def _pieces(value: Any) -> list[Any]:
     if isinstance(value, type):
         if _installed_module(sys.modules.get(value.__module__)):
             return [value.__qualname__, _version(value.__module__)]
-        own = [item for item in vars(value).items() if _defines(*item)]
-        return [value.__qualname__, value.__bases__, own]
+        members = [item for item in vars(value).items() if _defines(*item)]
+        return [value.__qualname__, value.__bases__, members]
     if callable(value) and hasattr(value, "__wrapped__"):
         return [value.__wrapped__]
     try:

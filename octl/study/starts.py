@@ -58,7 +58,7 @@ def _region(problem: Problem, grids: Sequence[Grid]) -> Box:
 
 def _open(problem: Problem, x: np.ndarray) -> np.ndarray:
     model = problem.model
-    good = ((model.states.lo <= x) & (x <= model.states.hi)).all(axis=1)
+    good: Any = ((model.states.lo <= x) & (x <= model.states.hi)).all(axis=1)
     if constraints := problem.constraints:
         values = constraints.clauses(0, x, np.zeros(model.controls.size), model.p, model.calm)
         good &= (values[:, ~constraints.clauses.reads["u"].any(axis=1)] >= 0).all(axis=1)

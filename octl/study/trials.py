@@ -83,7 +83,7 @@ class Course(Frozen):
 
     def _runs(self, policy: Any, starts: np.ndarray, repeats: int = 0, paths: bool = False) -> Any:
         initial = np.repeat(starts, repeats or self.repeats, axis=0)
-        options = self.options | {"initial": initial, "paths": paths or repeats == 1}
+        options: Any = self.options | {"initial": initial, "paths": paths or repeats == 1}
         return simulate(self.problem, policy, **options)
 
     def _plan_each(self, method: Method) -> Trial:

@@ -1,12 +1,23 @@
-from .animation import Animation, animate
-from .cars import bicycle, dubins_car
-from .entries import Entry, catalogue
-from .flight import planar_quadrotor, quadrotor, rendezvous
-from .mechanics import from_energy
-from .pendulums import acrobot, cart_pole, pendulum, two_link_arm
-from .sketch import sketched
-from .textbook import double_integrator, mountain_car, van_der_pol
-from .urdf import from_urdf, link_position
+from .animation import Animation as Animation
+from .animation import animate as animate
+from .cars import bicycle as bicycle
+from .cars import dubins_car as dubins_car
+from .entries import Entry as Entry
+from .entries import catalogue as catalogue
+from .flight import planar_quadrotor as planar_quadrotor
+from .flight import quadrotor as quadrotor
+from .flight import rendezvous as rendezvous
+from .mechanics import from_energy as from_energy
+from .pendulums import acrobot as acrobot
+from .pendulums import cart_pole as cart_pole
+from .pendulums import pendulum as pendulum
+from .pendulums import two_link_arm as two_link_arm
+from .sketch import sketched as sketched
+from .textbook import double_integrator as double_integrator
+from .textbook import mountain_car as mountain_car
+from .textbook import van_der_pol as van_der_pol
+from .urdf import from_urdf as from_urdf
+from .urdf import link_position as link_position
 
 __all__ = [
     "Animation",

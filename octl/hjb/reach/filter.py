@@ -107,7 +107,7 @@ class SafetyFilter(Frozen):
     @cached_property
     def _traced(self) -> Policy | None:
         model = self.solution.problem.model
-        return self.formula and Policy(model, self.formula, domain=self.domain)
+        return Policy(model, self.formula, domain=self.domain) if self.formula else None
 
     @cached_property
     def _propose(self) -> Any:
@@ -202,7 +202,7 @@ class _Guard:
         choices = game.choices(t, x, u, self.model.p)
         safest = self.solution.policy.formula.compactly(t * self.timed, x)
         best = self._outlook(t, x, safest)
-        levels = np.linspace(*game.ends, {1: 5, 2: 3}.get(u.numel(), 2)).T
+        levels = np.linspace(game.ends[0], game.ends[1], {1: 5, 2: 3}.get(u.numel(), 2)).T
         for point in itertools.product(*levels):
             other, allowed = choices.admit(ca.SX(point))
             better = ca.logic_and(allowed, (value := self._outlook(t, x, other)) > best)

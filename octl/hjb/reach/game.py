@@ -71,7 +71,8 @@ class Game:
         _, _, u, _, d = self.model.symbols()
         drift = tabulate(self.model.dynamics(t, x, u, p, d))
         theirs = Choices.of(self.model.disturbances, d)
-        return hamiltonian(drift, ca.SX(0), *gradients, self.choices(t, x, u, p), theirs)
+        left, right = gradients
+        return hamiltonian(drift, ca.SX(0), left, right, self.choices(t, x, u, p), theirs)
 
     def choices(self, t: ca.SX, x: ca.SX, u: ca.SX, p: Any) -> Choices:
         clauses = []
@@ -187,7 +188,7 @@ class Game:
         return f, r[..., 0], g[..., 0]
 
     @cached_property
-    def _corners(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _corners(self) -> list[tuple[np.ndarray, ...]]:
         """Choices among which the speeds are greatest: corners, and more where f is not affine."""
         s, spaces = self.model.symbols(), (self.model.controls, self.model.disturbances)
         f, pushes = self.model.dynamics(*s), spaces[1]
