@@ -20,28 +20,3 @@ from .regions import Region as Region
 from .regions import region_of_attraction as region_of_attraction
 from .regulator import LQRSolution as LQRSolution
 from .riccati import riccati_step as riccati_step
-
-__all__ = [
-    "ILQR",
-    "LQR",
-    "MPC",
-    "Controller",
-    "Equilibrium",
-    "ILQRSolution",
-    "InfeasibleError",
-    "LQRSolution",
-    "LevelSet",
-    "Linear",
-    "MPCSolution",
-    "Plan",
-    "Planner",
-    "Region",
-    "equilibrium",
-    "from_control",
-    "jacobians",
-    "level_set",
-    "linearize",
-    "region_of_attraction",
-    "riccati_step",
-    "to_control",
-]

@@ -18,26 +18,3 @@ from .textbook import mountain_car as mountain_car
 from .textbook import van_der_pol as van_der_pol
 from .urdf import from_urdf as from_urdf
 from .urdf import link_position as link_position
-
-__all__ = [
-    "Animation",
-    "Entry",
-    "acrobot",
-    "animate",
-    "bicycle",
-    "cart_pole",
-    "catalogue",
-    "double_integrator",
-    "dubins_car",
-    "from_energy",
-    "from_urdf",
-    "link_position",
-    "mountain_car",
-    "pendulum",
-    "planar_quadrotor",
-    "quadrotor",
-    "rendezvous",
-    "sketched",
-    "two_link_arm",
-    "van_der_pol",
-]
