@@ -2,7 +2,10 @@
 
 import threading
 import time
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -16,9 +19,17 @@ from octl.native.compiler import add_compile_seconds
 def jit(function: Callable[..., Any]) -> Any:
     """Compile on first use and cache on disk. The code releases the GIL, for `parallel`.
 
-    Division by zero gives inf or NaN, as in NumPy. Ctrl-C is seen only between calls.
+    Jitted code that it calls must lie in the same folder. Division by zero gives inf or NaN, as in
+    NumPy. Ctrl-C is seen only between calls.
     """
+    # Numba names its files by this, and would not notice a change in another file that is inlined.
+    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+@cache
+def _digest(folder: Path) -> str:
+    return hex(zlib.crc32(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))))
 
 
 def inlined(function: Callable[..., Any]) -> Any:
