@@ -3,11 +3,13 @@
 import itertools
 from fractions import Fraction
 
+import gymnasium
 import numpy as np
 from scipy.optimize import linprog
 
 from octl import MDP, LinearProgram, ModifiedPolicyIteration, PolicyIteration, ValueIteration
 
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
 PLANNERS = {
     "value": ValueIteration(),
     "gauss-seidel": ValueIteration(gauss_seidel=True),

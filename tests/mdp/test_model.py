@@ -156,7 +156,7 @@ def test_wrong_outcomes_are_named(outcomes, message):
 
 
 def test_the_plan_earns_its_value_in_the_environment():
-    env = gymnasium.make("Taxi-v4")
+    env = gymnasium.make(cases.TAXI)
     plan = octl.solve(MDP.from_gymnasium(env, 1))
     for seed in range(5):
         start = state = env.reset(seed=seed)[0]

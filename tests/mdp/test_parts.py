@@ -78,7 +78,7 @@ def test_sampled_returns_average_to_the_value(kind):
     stages = [cases.discounted(rng, 8, 3, 0.8).replace(terminal={i: 5}) for i in range(3)]
     problem = {
         "endless": mdp.river_swim(3, 0.8),
-        "ending": MDP.from_gymnasium("Taxi-v4", 0.9).replace(horizon=40),
+        "ending": MDP.from_gymnasium(cases.TAXI, 0.9).replace(horizon=40),
         "finite": stages[0].replace(horizon=3, final_values=np.arange(8), initial=np.ones(8) / 8),
         "staged": MDP.from_stages(stages, np.arange(8)),
     }[kind]

@@ -260,7 +260,7 @@ def test_finite_horizon_is_backward_induction(rng, discount, varying):
 
 def test_plans_survive_saving_and_pickling(tmp_path):
     staged = MDP.from_stages([mdp.forest(), mdp.forest(old=9)])
-    for problem in mdp.four_by_three(), MDP.from_gymnasium("Taxi-v4", 0.9), staged:
+    for problem in mdp.four_by_three(), MDP.from_gymnasium(cases.TAXI, 0.9), staged:
         plan = octl.solve(problem, ValueIteration())
         octl.save(plan, tmp_path / "plan.octl")
         for copy in octl.load(tmp_path / "plan.octl"), pickle.loads(pickle.dumps(plan)):

@@ -5,7 +5,7 @@ import pytest
 
 import octl
 from octl import MDP, mdp
-from tests.mdp.cases import PLANNERS
+from tests.mdp.cases import PLANNERS, TAXI
 
 planners = pytest.mark.parametrize("planner", PLANNERS.values(), ids=PLANNERS)
 
@@ -68,7 +68,7 @@ def test_car_rental():
         ("FrozenLake-v1", [0.06889090, 0.54202593, 14 / 17]),
         ("FrozenLake8x8-v1", [0.00641111, 0.41464036, 1]),
         ("CliffWalking-v1", [-7.45813417, -12.24789770, -13]),
-        ("Taxi-v4", [-1.26332310, 6.32746431, 7.93]),
+        (TAXI, [-1.26332310, 6.32746431, 7.93]),
     ],
 )
 def test_gymnasium_tables(planner, name, known):
