@@ -1,5 +1,7 @@
 """The slowest error of a discounted march: a constant, which dies only at the discount rate."""
 
+from collections import deque
+
 import numpy as np
 
 from octl.hjb.level import Level
@@ -11,38 +13,42 @@ _STEADY, _BLOCKS = 0.3, 3
 
 
 class Drift:
-    """Follows the median change, which flutter beside a kink can neither hide nor fake.
+    """Follows the change at the lowest node and the median change, where flutter hides least.
 
     Values that are all too low by e rise by ρe in a unit of time, which gives e.
     """
 
     def __init__(self, level: Level) -> None:
         self.level, self._gain, self._last = level, 0.8, 0.0
-        self._offsets: list[float] = []
+        self._offsets = deque[np.ndarray](maxlen=_BLOCKS)
         self._sample = slice(None, None, level.grid.size // 5000 | 1)
 
     def watch(self, moved: np.ndarray, steps: float) -> bool:
         """Record the change over `steps`, and say whether the values may still have far to go."""
         level, values = self.level, self.level.values.flat[self._sample]
-        counted = values < level.setting.charge / 2
-        share = level.rate * steps * float(level.tempo.flat[self._sample][values.argmin()])
+        counted, lowest = values < level.setting.charge / 2, level.values.argmin()
+        share = level.rate * steps * float(level.tempo.flat[lowest])
         if share > 0.2 or not counted.any():
-            self._offsets = []
+            self._offsets.clear()
             return False
-        offset = float(np.median(moved.flat[self._sample][counted])) / share
-        if abs(offset) < _NEGLIGIBLE * np.abs(values[counted]).mean():
-            offset = 0.0
-        self._offsets = [*self._offsets[1 - _BLOCKS :], offset]
-        return min(self._offsets) * max(self._offsets) > 0
+        offsets = np.array([moved.flat[lowest], np.median(moved.flat[self._sample][counted])])
+        offsets = offsets.astype(float) / share
+        offsets[np.abs(offsets) < _NEGLIGIBLE * np.median(np.abs(values[counted]))] = 0
+        self._offsets.append(offsets)
+        return bool((np.min(self._offsets, axis=0) * np.max(self._offsets, axis=0) > 0).any())
 
     def remove(self) -> bool:
         """If the drift is steady, shift the values to about where it would end."""
-        level, offsets = self.level, self._offsets
-        if len(offsets) < _BLOCKS or np.ptp(offsets) >= _STEADY * abs(offsets[-1]):
+        if len(self._offsets) < _BLOCKS:
+            return False
+        latest = self._offsets[-1]
+        steady = latest[np.ptp(self._offsets, axis=0) < _STEADY * np.abs(latest)]
+        if not steady.size:
             return False
         # The clock that counts is where paths come to rest, which may be faster than was thought.
-        self._gain *= 0.6 if offsets[-1] * self._last < 0 else 1
-        self._last, self._offsets = offsets[-1], []
-        level.values += self._gain * self._last
-        level.impose()
+        self._gain *= 0.6 if steady[0] * self._last < 0 else 1
+        self._last = float(steady[0])
+        self._offsets.clear()
+        self.level.values += self._gain * self._last
+        self.level.impose()
         return True

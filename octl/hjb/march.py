@@ -148,11 +148,12 @@ class March:
         counted = (now < level.setting.charge / 2) & (recent != 0)
         scale, median = level.wall, 0.0
         if counted.any() and not level.equation.doom:
-            scale = np.abs(now[counted]).mean() or scale
-            median, self.travelled = (
-                np.median(np.abs([recent, now - self._first])[:, counted], axis=1) / scale
-            )
-            self.travelled += self._before
+            sizes = np.abs([recent, now - self._first, now])[:, counted]
+            medians, mean = np.median(sizes, axis=1), sizes[2].mean() or scale
+            # A few values beside a jump can be far above the rest.
+            scale = np.clip(2 * medians[2], 1e-4 * mean, mean)
+            median, travelled = medians[:2] / scale
+            self.travelled = self._before + travelled
         relative = np.abs(values, dtype=np.float32)
         relative += scale
         np.divide(moved, relative, out=relative)

@@ -177,3 +177,17 @@ def test_a_train_that_cannot_reverse_is_lost_past_its_station():
     assert abs(solution.value([0, 0]) - 105) < solution.error < 20
     assert simulate(problem, solution.policy, initial=[0, 0]).cost < 112
     assert np.isinf(solution.value([[2080, 0], [1900, 20]])).all()
+
+
+def test_a_reward_for_staying_out_of_a_target_is_collected():
+    problem = Problem(
+        cart(1, 3),
+        running_cost=-1,
+        horizon=np.inf,
+        discount_rate=0.05,
+        target=lambda x: abs(x.x) >= 2,
+    )
+    # Braking from (1.5, 2) reaches x = 2 after 2 − √3.
+    exact = [-20, 20 * np.expm1(-0.05 * (2 - np.sqrt(3))), 0]
+
+    assert on(problem, 61).value([[0, 0], [1.5, 2], [2.5, 0]]) == pytest.approx(exact, abs=2e-3)
