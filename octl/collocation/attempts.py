@@ -13,7 +13,7 @@ from octl.collocation.path import Path
 from octl.collocation.refine import split
 from octl.collocation.scaling import next_scales
 from octl.collocation.solution import Leg
-from octl.collocation.start import coarsened
+from octl.collocation.start import coarsened, first_setups
 from octl.collocation.transcription import Setup, Transcription
 from octl.core.checks import require_memory
 from octl.core.errors import SolveError
@@ -97,17 +97,17 @@ class Attempts:
         if self._error / 5 < error < 1e3 * self.method.tol:
             self._sharp = _SHARP
         self._error = error
-        # A start that needs many steps on a large mesh is a bad one, and would take minutes.
-        most = max(80, 200_000 // count_nodes(setups))
-        return self._any(
-            (tried, options | {"max_iter": min(options["max_iter"], most)})
-            for tried, options in self._warm(setups, error)
-        )
+        return self._any(_brief(*attempt) for attempt in self._warm(setups, error))
 
     def _cold(self, setups: list[Setup], informed: bool) -> Iterator[Attempt]:
         if isinstance(setups[0].guess, Path):
             yield next(self._warm(setups, 1e-3))
-        if informed:
+        chosen = self.method.refines and self.method.intervals is None and len(setups) == 1
+        if informed and chosen and count_nodes(setups) > 1000 and not setups[0].problem.model.dt:
+            # So fine a mesh suggests a guess that tumbles. If it leads nowhere soon, drop it.
+            yield _brief(self._varied(setups, 0), _CLOSE)
+            setups = first_setups(self.method, Phases([setups[0].problem]), None)[0]
+        elif informed:
             yield self._varied(setups, 0), _CLOSE
         guided = [_held(setup, 1 / 3) for setup in setups]
         if len(setups) == 1 and open_ended(setups[0].problem):
@@ -182,6 +182,12 @@ class Attempts:
             print(f"On {nodes} nodes the optimiser {outcome.result.reason}.")
         paths = [phase.read(outcome) for phase in transcription.phases]
         return Iterate(setups, transcription, outcome, paths)
+
+
+def _brief(setups: list[Setup], options: dict) -> Attempt:
+    """With fewer steps on a large mesh, where a start that needs many would take minutes."""
+    most = max(80, 200_000 // count_nodes(setups))
+    return setups, options | {"max_iter": min(options["max_iter"], most)}
 
 
 def _held(setup: Setup, share: float) -> Setup:

@@ -94,6 +94,16 @@ def test_a_falling_pendulum_is_not_caught_the_dear_way():
     assert octl.solve(problem).cost == pytest.approx(5.85229, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_a_guess_that_tumbles_is_dropped():
+    problem = octl.systems.cart_pole()
+    regulator = octl.solve(problem.replace(initial=[0, 0, 0.3, 0]), octl.LQR())
+    problem = problem.replace(initial=[-1, 2, -2.8, -4])
+    best = octl.solve(problem, Collocation(guess=regulator.policy))
+    assert len(best.trajectory.t) < 1000
+    assert best.trajectory["omega"][-1] == pytest.approx(0, abs=0.01)
+
+
 def test_a_fine_mesh_starts_from_a_coarse_one():
     problem, _, optimum = example("robot_arm")
     best = octl.solve(problem, Collocation(intervals=160, degree=3, refine=False))
