@@ -1,6 +1,7 @@
 """The constant in undiscounted values that never end: with no negative cost, their least is 0."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -74,13 +75,13 @@ class Anchor:
     def _dip(self, node: tuple[np.intp, ...]) -> float:
         """How far the values fall below the lowest node, between the nodes."""
         (values, costs), n = self._round(node), len(node)
-        middle = (1,) * n
+        middle: Any = (..., *(1,) * n)
         if costs[middle] <= 1e-12 * costs.max() or values.max() > self.level.setting.charge / 2:
             return 0
         slope = np.reshape(np.gradient(values), (n, *values.shape))
-        bend = np.reshape([np.gradient(s) for s in slope], (n, n, *values.shape))[..., *middle]
+        bend = np.reshape([np.gradient(s) for s in slope], (n, n, *values.shape))[middle]
         # One-sided differences at the ends of three nodes halve the diagonal.
-        bend, slope = bend + np.diag(np.diag(bend)), slope[..., *middle]
+        bend, slope = bend + np.diag(np.diag(bend)), slope[middle]
         move = np.linalg.lstsq(bend, slope, rcond=1e-6)[0]
         if np.abs(move).max() > 1.5 or (dip := slope @ move / 2) <= 0:
             return 0

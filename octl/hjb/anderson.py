@@ -40,7 +40,8 @@ class Anderson:
         aims = np.array([dot(a, change) for a in changes]) / lengths
         floor = max(1e-13, 10 * float(np.finfo(change.dtype).eps))
         weights = np.linalg.lstsq(gram / np.outer(lengths, lengths), aims, rcond=floor)[0] / lengths
-        return -sum(w * step for w, step in zip(weights.tolist(), results, strict=True))
+        terms = (w * step for w, step in zip(weights.tolist(), results, strict=True))
+        return -sum(terms, np.zeros_like(result))
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:

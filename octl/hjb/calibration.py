@@ -20,6 +20,9 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
     Raises SolveError if more of a control is always better.
     """
     rules = solver.rules
+    # Samples cannot bound a cost that has a pole, such as 1/u.
+    if np.isinf(rules.probe.raw_rates(rules.controls.few())[-1]).any():
+        setting = _charged(solver, setting)
     if setting.controls.open.any():
         # Beside a charged edge any range binds, so the trials reflect there instead, unless that
         # lets a control push against the edge for free, as consuming what is not there does.
@@ -38,19 +41,22 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
 
 def _trial(solver: Solver, setting: Setting) -> np.ndarray:
     grid = solver.rules.grid
-    coarse = grid.resized(np.minimum(grid.shape, _NODES.get(grid.ndim, 7)))
+    coarse = grid.resized(np.minimum(grid.shape, _NODES.get(grid.ndim, 7)).tolist())
     return solver.values(coarse, setting._replace(mixed=False))[0].values
 
 
 def _charged(solver: Solver, setting: Setting) -> Setting:
     """Raise the charge for as long as that keeps more paths on the grid."""
-    staying = (_trial(solver, setting) < 0.6 * setting.charge).mean()
-    for _ in range(_ATTEMPTS * (staying < 1)):
-        dearer = setting._replace(charge=8 * setting.charge)
-        more = (_trial(solver, dearer) < 0.6 * dearer.charge).mean()
-        if more < staying + 0.03:
+    staying, dearer = (_trial(solver, setting) < setting.charge / 2).mean(), setting
+    for _ in range(_ATTEMPTS):
+        if staying == 1:
             break
-        setting, staying = dearer, more
+        dearer = dearer._replace(charge=8 * dearer.charge)
+        more = (_trial(solver, dearer) < dearer.charge / 2).mean()
+        if more >= staying + 0.03:
+            setting, staying = dearer, more
+        elif staying:
+            break
     return setting
 
 

@@ -1,6 +1,7 @@
 """Values continued into the nodes that have none, so that no charge leaks out of them."""
 
 import itertools
+from typing import Literal
 
 import numpy as np
 
@@ -25,7 +26,8 @@ def filled(values: np.ndarray, grid: Grid, blocked: np.ndarray) -> np.ndarray:
         holes = np.nonzero(unknown & ~inside)
         best = np.full((2, len(holes[0])), np.nan)
         for i, side in directions:
-            line, mode = np.arange(grid.shape[i]), "wrap" if grid.periodic[i] else "clip"
+            line = np.arange(grid.shape[i])
+            mode: Literal["wrap", "clip"] = "wrap" if grid.periodic[i] else "clip"
             near, far = (
                 known[(*holes[:i], line.take(holes[i] + k * side, mode=mode), *holes[i + 1 :])]
                 for k in (1, 2)

@@ -189,7 +189,7 @@ class Equation:
         if self.edge or rules.probe.horizon < np.inf or self.rules.rates.cost.min() < 0:
             return -np.inf
         costs = np.empty(grid.shape)
-        at = [np.zeros(1), grid.mesh, rules.controls.rest, model.p, model.calm]
+        at: list[Any] = [np.zeros(1), grid.mesh, rules.controls.rest, model.p, model.calm]
         rules.problem.running_cost.formula.bind(at, [[costs]])()
         if (costs < 0).any():
             return -np.inf

@@ -64,7 +64,7 @@ class Lines:
         self,
         table: Table,
         chart: Any,
-        periodic: Sequence[bool],
+        periodic: np.ndarray,
         x: ca.SX,
         clock: tuple[ca.SX, float, int] | None = None,
     ) -> None:

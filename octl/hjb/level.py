@@ -92,7 +92,7 @@ class Level:
         self.stepper = Stepper(
             equation.update,
             grid,
-            np.hstack(self.constants),
+            np.hstack(self.constants).tolist(),
             dtype=setting.dtype,
             ghosts=ghosts,
             fields=[self.ceiling, self.tempo],

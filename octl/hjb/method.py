@@ -1,5 +1,6 @@
 """The Hamilton–Jacobi–Bellman equation, solved on a grid."""
 
+import math
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -151,16 +152,21 @@ class HJB(Method):
 
     def _refine(self, solution: HJBSolution, tol: float) -> HJBSolution:
         """Halve the spacing until the error is small enough."""
-        cause = f"after {_REFINEMENTS} refinements"
+        cause, before = f"after {_REFINEMENTS} refinements", None
         for _ in range(_REFINEMENTS):
             if (error := solution.interior_error) is not None and error <= tol:
                 return solution
-            grid = solution.grid
+            grid, halvings = solution.grid, 1.0
+            if before and error:
+                # Supposing that from now on the error falls two orders faster than it has.
+                halvings = math.log2(error / tol) / math.log2(4 * max(before / error, 1))
             try:
+                nodes = grid.size * 2 ** min(grid.ndim * halvings, 100)
+                require_memory(50 * nodes, "The refined grid", "Raise `tol`.")
                 finer = self.replace(grid=grid.resized(2 * np.array(grid.shape) - ~grid.periodic))
-                solution = finer._once(solution.problem)
+                solution, before = finer._once(solution.problem), error
             except TooLargeError:
-                cause = "and a finer grid would not fit in memory"
+                cause = "and a grid fine enough would not fit in memory"
                 break
         raise SolveError(
             f"The error on {solution.grid!r} is {solution.interior_error}, above tol = {tol:g}, "

@@ -80,7 +80,7 @@ class Solver:
             return Answer(level, values, lost, layers, patches)
         # Standing still adds no doom, so all that may have paid the charge must start doomed.
         fate, doom = self._doom(level, values > level.wall / 2, memory)
-        undercharged = rules.compulsory and (values[fate < 0.01] > 0.6 * level.wall).any()
+        undercharged = rules.compulsory and bool((values[fate < 0.01] > 0.6 * level.wall).any())
         costs = layers
         if (fate[level.rules.feasible_nodes()] > 0).any() or len(doom) > 1:
             values, costs = relieved(values, grid, fate, level.wall), np.empty_like(layers)

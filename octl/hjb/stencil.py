@@ -68,7 +68,7 @@ class Stencil:
         known = {s.element_hash(): frozenset[int]() for s in numbers.nonzeros()}
         known |= {s.element_hash(): frozenset({i}) for i, s in enumerate(self.x.nonzeros())}
         inputs = [known.get(s.element_hash()) for s in symbols.nonzeros()]
-        steps, stored = list(tape.instructions), []
+        steps, stored = list(tape.instructions), list[ca.SX]()
         for axes, cuts in _fixed_parts(tape, inputs, max(2, self.ndim - 1)).items():
             parts = Formula(*replace(tape, results=tuple(cuts), output_sizes=(len(cuts),)).replay())
             names = ca.SX.sym("stored", len(cuts))

@@ -57,6 +57,9 @@ class Stepper:
     dt · Σ |fᵢ| / hᵢ ≤ `courant`, which is 1, or with the four stages of `long` 1.74.
     """
 
+    _stages: tuple[tuple[float, float, float], ...]
+    _route: tuple[int, ...]
+
     def __init__(
         self,
         update: Update,

@@ -87,14 +87,14 @@ def field(
         )
     if len(lines) == 1:
         ax.plot(lines[0], values, **style)
-        for mask, look in ((values.mask, {"color": "0.85"}), (doubtful, _HATCHED)):
+        for mask, shade in ((values.mask, {"color": "0.85"}), (doubtful, _HATCHED)):
             if mask.any():
-                ax.fill_between(lines[0], 0, 1, mask, transform=ax.get_xaxis_transform(), **look)
+                ax.fill_between(lines[0], 0, 1, mask, transform=ax.get_xaxis_transform(), **shade)
         if doubtful.any() and high > low:
             ax.set_ylim(low - (high - low) / 20, high + (high - low) / 4)
         ax.set_ylabel(plain(label))
         return ax
-    look = {"cmap": "RdBu_r" if signed else "viridis", "rasterized": True}
+    look: dict[str, Any] = {"cmap": "RdBu_r" if signed else "viridis", "rasterized": True}
     look |= {} if "norm" in style else {"vmin": low, "vmax": high}
     mesh = ax.pcolormesh(*lines, values.T, shading="nearest", **look | style)
     ax.set(facecolor="0.85", ylabel=plain(names[plane.shown[1]]))
@@ -121,15 +121,15 @@ def overlay(plane: Plane, paths: Iterable[np.ndarray], ax: "Axes", **style: Any)
     from matplotlib.patheffects import withStroke
 
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()} if ax.has_data() else {}
-    look = {
+    look: dict[str, Any] = {
         "color": "white",
         "linewidth": 1,
         "path_effects": [withStroke(linewidth=2.5, foreground="k")],
     }
-    look = style or look
+    ring: dict[str, Any] = {"marker": "o", "markevery": [0], "markersize": 4}
     for path in paths:
         points = _wrapped(plane, np.asarray(path, float))
-        ax.plot(*points.T, **{"marker": "o", "markevery": [0], "markersize": 4} | look)
+        ax.plot(*points.T, **ring | (style or look))
     ax.set(**limits)
     return ax
 

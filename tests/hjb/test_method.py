@@ -78,6 +78,15 @@ def test_refinement_meets_its_tolerance():
     assert np.abs(solution.values - CUBIC.exact(solution.grid.nodes)).mean() < 1e-7
 
 
+def test_a_hopeless_tolerance_is_given_up_early():
+    problem = shared.pendulum()
+
+    with pytest.raises(SolveError, match="would not fit in memory") as caught:
+        solve(problem, HJB(Grid(problem.model, 50), tol=1e-14))
+
+    assert max(caught.value.last.grid.shape) <= 200
+
+
 def test_single_precision_is_close():
     solution = solve(CUBIC.problem, HJB(CUBIC.grid(101), precision="single"))
 

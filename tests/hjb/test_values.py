@@ -261,3 +261,19 @@ def test_a_light_discount_does_not_end_the_march_early():
     assert solution.value([angles[holding.argmin()], 0]) == pytest.approx(
         holding.min() / 0.01, rel=0.01
     )
+
+
+def test_a_cost_with_a_pole_is_not_capped():
+    model = Model(
+        lambda x, u: 0.05 + 0.03 * x.w - u.c,
+        states={"w": Real(0, 20)},
+        controls={"c": Real(0, np.inf)},
+    )
+    problem = Problem(model, running_cost=lambda u: 1 / u.c, horizon=np.inf, discount_rate=0.03)
+
+    solution = solve(problem, HJB(Grid(model, 101)))
+
+    # Interest matches the discount, so it is best to consume the income.
+    assert solution.values == pytest.approx(
+        1 / (0.05 + 0.03 * solution.grid.axes[0]) / 0.03, rel=5e-3
+    )
