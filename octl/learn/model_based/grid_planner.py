@@ -82,7 +82,7 @@ class GridPlanner:
         tabulated: Tabulated,
         discount: float,
         tol: float,
-        actions: int | None,
+        actions: Any,
         start: Any = None,
     ) -> Any:
         actions = actions if self.source.choices is None else self.source.choices

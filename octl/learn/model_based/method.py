@@ -36,7 +36,8 @@ class ModelBased(Learner):
     | `discount` | the factor for each step, where the statement has none of its own |
     | `safety` | a solved `Reachability` or its filter, to guard every action, the answer's too |
 
-    Raises ModelError for a wrong setting, and SolveError if a compulsory target was never seen.
+    Raises ModelError for a wrong setting, and SolveError if a compulsory target was never seen, or
+    if every step cost the same and none ended an episode.
     """
 
     grid: Any = None

@@ -115,7 +115,7 @@ class Training:
             return False
         path = world.encoding(np.array([step.next for step in self.seen[-count:]]))
         new = world.remoteness(path[-1])
-        return new > _NEW and distances(path[-1], path[: -max(count // 4, 3)]) < new / 8
+        return bool(new > _NEW and distances(path[-1], path[: -max(count // 4, 3)]) < new / 8)
 
     def _lack(self, world: World) -> str | None:
         """What has yet to be seen before any answer makes sense."""
