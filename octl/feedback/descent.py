@@ -1,6 +1,7 @@
 """iLQR's iteration: line searches inside an augmented Lagrangian."""
 
 import math
+from threading import get_ident
 
 import numpy as np
 
@@ -50,12 +51,14 @@ class Descent:
         self.cost = self.merit = self.size = self.fall = math.inf
         self.exactness = self.rounding = 0.0
         self.history: list[float] = []
+        self._vectors = np.zeros((4, 2 * n + m + 3 + len(stepping.shared) + 4 * len(limits)))
+        self._sizes = n, m, len(stepping.leads) * stepping.substeps, len(stepping.shared)
 
     def roll(self, length: float, restart: bool = False) -> tuple[float, float, float]:
         """Try a step of this length, into `trial`. Returns its (merit, cost, size)."""
         about = self.start, self.x, self.u, self.step, self.gains
         cost, penalty, size = passes.forward(
-            self.stepping, self.terms, *about, length, restart, *self.trial
+            self.stepping, self._vectors, self.terms, *about, length, restart, *self.trial
         )
         return cost + penalty if math.isfinite(cost + penalty) else math.inf, cost, size
 
@@ -69,8 +72,9 @@ class Descent:
         self, exactness: float = 0.0, damping: float = 0.0, caution: float = 0.0
     ) -> tuple[float, float]:
         """Run the backward pass. Returns the predicted fall, and the rounding in the cost."""
-        about = self.x, self.u, exactness, damping, caution
-        return passes.backward(self.stepping, self.terms, *about, self.step, self.gains)
+        space = passes.workspace(get_ident(), *self._sizes)
+        about = self.terms, self.x, self.u, exactness, damping, caution
+        return passes.backward(self.stepping, self._vectors, space, *about, self.step, self.gains)
 
     def find_gains(self) -> None:
         """Gauss and Newton's step and gains, with the least damping that serves, else zeros."""

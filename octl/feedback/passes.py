@@ -3,16 +3,19 @@
 They reach a problem only through the small formulas of `expansion`, and apply the chain rule
 across Runge–Kutta stages themselves. Differentiating a whole step symbolically would take seconds
 to compile for a dozen states, and again for each number of substeps. Throughout, z = (x, u), and
-a formula's input is (z, t, the shared numbers, then whatever else it needs).
+a formula's input is (z, t, the shared numbers, then whatever else it needs). Both passes
+work in `vectors`, four rows that are each as long as the longest such input.
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from octl.feedback.quadratic import minimise, pull_back
-from octl.native.jit import evaluate, inlined, jit
+from octl.feedback.kernels import combine, copy, entry, keep_finite, routine
+from octl.feedback.quadratic import minimise, pull_back, push_forward
+from octl.native.jit import evaluate
 
 # Rows of `Stepping.code`. A formula that is not needed has the address 0.
 VALUE, SLOPE, CURVATURE, PATH_VALUE, PATH_SLOPE, END_VALUE, END_SLOPE, SHORTCUT = range(8)
@@ -37,9 +40,10 @@ class Stepping(NamedTuple):
     rows: int  # Path constraints at each of them.
 
 
-@jit
+@entry
 def forward(
     s: Stepping,
+    vectors: np.ndarray,
     terms: np.ndarray,
     start: np.ndarray,
     old_x: np.ndarray,
@@ -63,8 +67,8 @@ def forward(
     w, h = n + m, s.dt / s.substeps
     extra, span = w + 1 + len(s.shared), h if s.continuous else 1.0
     ends = len(terms) - count * s.checks * s.rows
-    at, out = _inputs(s, w, n + 4 * (s.rows + ends)), np.zeros(n + 2 + s.rows + ends)
-    here, rate = np.empty(n), np.empty(n)
+    at, out, here, rate = vectors[0], vectors[1], vectors[2], vectors[3]
+    copy(at[w + 1 :], s.shared)
     cost = penalty = size = 0.0
     for i in range(n):
         here[i] = x[0, i] = start[i]
@@ -115,9 +119,45 @@ def forward(
     return cost + out[0], penalty + out[1], size + abs(out[0])
 
 
-@jit
+class Workspace(NamedTuple):
+    """What the backward pass writes as it goes. `quadratic` describes models and tracks."""
+
+    slopes: np.ndarray  # For each stage: the cost's model, its convex lift, f, and f's Jacobian.
+    tracks: np.ndarray  # Of each stage, then of the next state.
+    models: np.ndarray  # Five arrays of a model's shape, of which the last stays zero.
+    given: np.ndarray  # The shortcut's input.
+    value: np.ndarray  # The model of the cost to go, a view of the end of `given`.
+    found: np.ndarray  # The shortcut's output, which opens with the next such model.
+    room: np.ndarray  # How far each control may fall, and rise.
+    work: np.ndarray  # For `minimise`.
+    pulls: np.ndarray  # Four vectors, for the costates.
+
+
+@lru_cache(maxsize=8)
+def workspace(thread: int, n: int, m: int, stages: int, shared: int) -> Workspace:
+    """For a step of so many `stages` in all. It is written to, so each thread has its own."""
+    w = n + m
+    area = (w + 1) * w
+    tracks, given = np.zeros((stages + 1, 1 + w, w)), np.zeros(w + 3 + shared + n + 2 * m + area)
+    tracks[:stages, 1:] = np.eye(w)
+    return Workspace(
+        slopes=np.zeros((stages, w + 3 + n, w)),
+        tracks=tracks,
+        models=np.zeros((5, w + 1, w)),
+        given=given,
+        value=given[-area:].reshape(w + 1, w),
+        found=np.zeros(area + m + m * n + 2),
+        room=np.zeros((2, m)),
+        work=np.zeros((m, w + 3)),
+        pulls=np.zeros((4, w)),
+    )
+
+
+@entry
 def backward(
     s: Stepping,
+    vectors: np.ndarray,
+    space: Workspace,
     terms: np.ndarray,
     x: np.ndarray,
     u: np.ndarray,
@@ -135,167 +175,130 @@ def backward(
     rounding errors in the cost.
     """
     count, m, n = gains.shape
-    w, h, stages = n + m, s.dt / s.substeps, len(s.leads)
+    code, leads, weights, rows = s.code, s.leads, s.weights, s.rows
+    slopes, tracks, models, given, value, found, room, work, pulls = space
+    w, h, stages = n + m, s.dt / s.substeps, len(leads)
     extra, span = w + 1 + len(s.shared), h if s.continuous else 1.0
-    ends = len(terms) - count * s.checks * s.rows
-    at = _inputs(s, w, n + 4 * (s.rows + ends))
-    last = stages * s.substeps
-    # For each stage: the cost's model, what makes that convex, f, and the Jacobian of f.
-    slopes, lift, rate, jacobian = np.empty((last, w + 3 + n, w)), w + 1, w + 2, w + 3
-    # Each stage's z, at `last` the next state, and their derivatives by the step's own z.
-    points, chain = np.empty((last + 1, n)), np.zeros((last + 1, w, w))
-    # The model of the cost to go ends the shortcut's input, and opens its output.
-    area = (w + 1) * w
-    given, found = _inputs(s, w, n + 2 * m + area), np.zeros(area + m + m * n + 2)
-    value, q, local = given[-area:].reshape((w + 1, w)), np.zeros((w + 1, w)), np.zeros((w + 1, w))
-    given[extra], given[extra + 1], added = exactness, damping, extra + 2 + n
-    bend, work, room = np.zeros((w, w)), np.zeros((m + 2, m)), np.zeros((2, m))
-    row, costate, pull, total = np.zeros(w), np.zeros(n), np.zeros(n), np.zeros(n)
-    for i in range(w):
-        for e in range(last if i >= n else 1):
-            chain[e, i, i] = 1.0
-    curved = exactness > 0 and s.code[CURVATURE, 0] != 0
+    ends, last, area = len(terms) - count * s.checks * rows, stages * s.substeps, value.size
+    q, local, bend, rates, zeros = models[0], models[1], models[2], models[3, : 1 + n], models[4]
+    at, row, costate, pull, total = vectors[0], pulls[0], pulls[1], pulls[2], pulls[3]
+    lift, dynamics, added = w + 1, w + 2, extra + 2 + n
+    curved = exactness > 0 and code[CURVATURE, 0] != 0
+    for i in range(w + 1, extra):
+        at[i] = given[i] = s.shared[i - w - 1]
+    given[extra], given[extra + 1] = exactness, damping
 
-    for i in range(n):
-        at[i] = x[count, i]
+    copy(at, x[count])
     at[w], at[extra], at[extra + 1] = s.t + count * s.dt, exactness, caution
     _load(at, extra, terms, len(terms) - ends, ends)
-    evaluate((s.code[END_SLOPE, 0], s.code[END_SLOPE, 1]), at, value)
+    evaluate((code[END_SLOPE, 0], code[END_SLOPE, 1]), at, value)
     fall = rounding = 0.0
     for k in range(count - 1, -1, -1):
+        given[w] = t = s.t + k * s.dt
+        for i in range(n):
+            given[i], given[extra + 2 + i] = x[k, i], x[k + 1, i]
         for j in range(m):
-            room[0, j], room[1, j] = s.lo[j] - u[k, j], s.hi[j] - u[k, j]
+            below, above, reach = s.lo[j] - u[k, j], s.hi[j] - u[k, j], s.reach[j]
+            given[n + j], room[0, j], room[1, j] = u[k, j], below, above
             # Each control's own curvature gains a barrier's, and the damping times its slope.
-            given[added + j] = caution / (min(-room[0, j], room[1, j]) + 0.1 * s.reach[j]) ** 2
-            given[added + m + j] = (damping + 1e-14) / s.reach[j]
-        if s.code[SHORTCUT, 0]:
-            for i in range(n):
-                given[i], given[extra + 2 + i] = x[k, i], x[k + 1, i]
-            for j in range(m):
-                given[n + j] = u[k, j]
-            given[w] = s.t + k * s.dt
-            evaluate((s.code[SHORTCUT, 0], s.code[SHORTCUT, 1]), given, found)
+            given[added + j] = caution / (min(-below, above) + 0.1 * reach) ** 2
+            given[added + m + j] = (damping + 1e-14) / reach
+
+        # One formula takes the whole step, if there is one and its answer keeps to the bounds.
+        if code[SHORTCUT, 0]:
+            evaluate((code[SHORTCUT, 0], code[SHORTCUT, 1]), given, found)
             served = abs(found[-2]) < math.inf
             for j in range(m):
-                step[k, j] = found[area + j]
-                served &= room[0, j] <= step[k, j] <= room[1, j]
+                step[k, j] = change = found[area + j]
+                served &= room[0, j] <= change <= room[1, j]
                 for i in range(n):
                     gains[k, j, i] = found[area + m + j * n + i]
             if served:
-                for i in range(w + 1):
-                    for j in range(n):
-                        value[i, j] = found[i * w + j]
+                copy(given[-area:], found[:area])
                 fall, rounding = fall + found[-2], rounding + found[-1]
                 continue
-        for j in range(m):
-            at[n + j] = u[k, j]
-        for i in range(n):
-            points[0, i] = x[k, i]
-        for e in range(last):
-            sub, stage = e // stages, e % stages
-            base, weight = e - stage, span * s.weights[stage]
-            after = base + stages
-            for i in range(n):
-                at[i] = points[e, i]
-            at[w] = s.t + k * s.dt + (sub + s.leads[stage]) * h
-            evaluate((s.code[SLOPE, 0], s.code[SLOPE, 1]), at, slopes[e])
-            if k == 0 and e == 0:
-                # The start is fixed, so it may sit on a singular point, as of √x.
-                for i in range(jacobian + n):
-                    for j in range(w):
-                        slopes[0, i, j] = slopes[0, i, j] if abs(slopes[0, i, j]) < 1e300 else 0.0
-            for i in range(n):
-                for j in range(w):
-                    row[j] = slopes[e, jacobian + i, j] if e == 0 else 0.0
-                for a in range(w if e else 0):
-                    entry = slopes[e, jacobian + i, a]
-                    if entry != 0:
-                        for j in range(w):
-                            row[j] += entry * chain[e, a, j]
-                source, kept = after if stage else base, 1.0 * s.continuous
-                points[after, i] = kept * points[source, i] + weight * slopes[e, rate, i]
-                for j in range(w):
-                    chain[after, i, j] = kept * chain[source, i, j] + weight * row[j]
-                if stage + 1 < stages:
-                    lead = h * s.leads[stage + 1]
-                    points[e + 1, i] = points[base, i] + lead * slopes[e, rate, i]
-                    for j in range(w):
-                        chain[e + 1, i, j] = chain[base, i, j] + lead * row[j]
 
-        for a in range(n):
-            gap = _gap(points[last, a], x[k + 1, a], s.periodic[a])
-            for i in range(n):
-                value[w, i] += value[a, i] * gap
+        # Forwards through the stages, the scheme moves each track as it would the point alone.
+        copy(tracks[0, 0], given[:w])
+        for e in range(last):
+            sub, stage = divmod(e, stages)
+            slope, track, base = slopes[e], tracks[e], tracks[e - stage]
+            copy(at, track[0])
+            at[w] = t + (sub + leads[stage]) * h
+            evaluate((code[SLOPE, 0], code[SLOPE, 1]), at, slope)
+            if k == 0 and e == 0:
+                keep_finite(slope)  # The start is fixed, so it may be singular, as 0 is for √x.
+            moving = slope[dynamics:]
+            if e:
+                push_forward(rates, moving, track)
+                moving = rates
+            after = tracks[e - stage + stages]
+            so_far = after if stage else base if s.continuous else zeros
+            combine(after, so_far, span * weights[stage], moving)
+            if stage + 1 < stages:
+                combine(tracks[e + 1], base, h * leads[stage + 1], moving)
+
+        # The step may not land on the next state, so the cost to go is moved to where it does.
         for i in range(n):
-            costate[i] = value[w, i]
-        for i in range(w + 1):
-            for j in range(w):
-                q[i, j] = 0.0
-        pull_back(q, value, chain, last, row)
+            gap = _gap(tracks[last, 0, i], x[k + 1, i], s.periodic[i])
+            for a in range(n):
+                value[w, a] += value[i, a] * gap
+        for i in range(n):
+            costate[i], pull[i] = value[w, i], 0.0
+        combine(q, zeros, 0.0, zeros)
+        pull_back(q, value, tracks[last], row)
+
+        # Backwards through the stages, q gathers each one's cost, curvature and constraints.
         for e in range(last - 1, -1, -1):
-            sub, stage = e // stages, e % stages
-            weight = span * s.weights[stage]
-            for i in range(w + 1):
-                for j in range(w):
-                    local[i, j] = weight * slopes[e, i, j]
-            for i in range(n):
-                at[i] = points[e, i]
-            at[w] = s.t + k * s.dt + (sub + s.leads[stage]) * h
+            sub, stage = divmod(e, stages)
+            slope, track, weight = slopes[e], tracks[e], span * weights[stage]
+            combine(local, zeros, weight, slope)
+            at[w] = t + (sub + leads[stage]) * h
             for i in range(w):
-                rounding += abs(local[i, i]) * max(at[i] * at[i], 1.0)
-                local[i, i] += (1 - exactness) * weight * slopes[e, lift, i]
+                at[i] = z = track[0, i]
+                rounding += abs(local[i, i]) * max(z * z, 1.0)
+                local[i, i] += (1 - exactness) * weight * slope[lift, i]
             if curved:
-                lead = h * s.leads[stage + 1] if stage + 1 < stages else 0.0
+                # f here moves the substep's end, and the next stage, whose costate is `pull`.
+                lead = h * leads[stage + 1] if stage + 1 < stages else 0.0
                 for i in range(n):
                     at[extra + i] = weight * costate[i] + lead * pull[i]
-                evaluate((s.code[CURVATURE, 0], s.code[CURVATURE, 1]), at, bend)
-                for i in range(w):
-                    for j in range(w):
-                        local[i, j] += exactness * bend[i, j] if abs(bend[i, j]) < 1e300 else 0.0
+                evaluate((code[CURVATURE, 0], code[CURVATURE, 1]), at, bend)
+                keep_finite(bend)
+                combine(local, local, exactness, bend)
                 for i in range(n):
-                    pull[i] = local[w, i]
+                    pulled = local[w, i]
                     for a in range(n):
-                        pull[i] += at[extra + a] * slopes[e, jacobian + a, i]
-                    total[i] += pull[i]
-            if stage == 0 and s.rows and sub < s.checks:
-                pull_back(q, local, chain, e, row)
+                        pulled += at[extra + a] * slope[dynamics + 1 + a, i]
+                    pull[i], total[i] = pulled, total[i] + pulled
+            checked = stage == 0 and rows > 0 and sub < s.checks
+            if checked:
+                pull_back(q, local, track, row)
                 at[extra], at[extra + 1] = exactness, caution
-                _load(at, extra, terms, (k * s.checks + sub) * s.rows, s.rows)
-                evaluate((s.code[PATH_SLOPE, 0], s.code[PATH_SLOPE, 1]), at, local)
-                for i in range(n):
-                    total[i] += local[w, i]
+                _load(at, extra, terms, (k * s.checks + sub) * rows, rows)
+                evaluate((code[PATH_SLOPE, 0], code[PATH_SLOPE, 1]), at, local)
             if e:
-                pull_back(q, local, chain, e, row)
+                pull_back(q, local, track, row)
             for i in range(n if stage == 0 else 0):
-                costate[i] += total[i]
+                costate[i] += total[i] + (local[w, i] if checked else 0.0)
                 total[i] = 0.0
-        for i in range(w + 1):  # The first stage's z is the step's own.
-            for j in range(w):
-                q[i, j] += local[i, j]
+        combine(q, q, 1.0, local)  # The first stage's z is the step's own.
 
-        for j in range(m):
-            q[n + j, n + j] += (damping + 1e-14) * abs(q[n + j, n + j]) + given[added + j]
-            q[n + j, n + j] += given[added + m + j] * abs(q[w, n + j]) + 1e-200
-        fall += minimise(q, room, k, step, gains, value, work)
+        for j in range(n, w):
+            own = q[j, j] + (damping + 1e-14) * abs(q[j, j]) + given[added + j - n]
+            q[j, j] = own + given[added + m + j - n] * abs(q[w, j]) + 1e-200
+        fall += minimise(q, room, step[k], gains[k], value, work)
         if not abs(fall) < math.inf:
             return math.nan, 0.0
     return fall, 1e-16 * rounding
 
 
-@jit
-def _inputs(s: Stepping, w: int, more: int) -> np.ndarray:
-    at = np.zeros(w + 3 + len(s.shared) + more)
-    for i in range(len(s.shared)):
-        at[w + 1 + i] = s.shared[i]
-    return at
-
-
-@inlined
+@routine
 def _gap(a: float, b: float, periodic: bool) -> float:
     return a - b - 2 * math.pi * np.rint((a - b) / (2 * math.pi)) if periodic else a - b
 
 
-@inlined
+@routine
 def _load(at: np.ndarray, extra: int, terms: np.ndarray, first: int, rows: int) -> None:
     for j in range(rows):
         for i in range(4):

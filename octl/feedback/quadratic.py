@@ -1,43 +1,56 @@
-"""Small quadratic models in z = (x, u), for iLQR's backward pass.
+"""Small linear and quadratic models in z = (x, u), for iLQR's backward pass.
 
-A model is an array (w + 1, w), where w is the size of z: the Hessian, then the gradient.
+With w the size of z, a quadratic model is an array (w + 1, w): the Hessian, then the gradient.
+A track has the same shape: a point, then its derivative by the z at which the step began.
 """
 
 import math
 
 import numpy as np
 
-from octl.native.jit import jit
+from octl.feedback.kernels import routine
 
 
-@jit
-def pull_back(q: np.ndarray, local: np.ndarray, chain: np.ndarray, e: int, row: np.ndarray) -> None:
-    """Add to `q` the model `local`, whose variables have the derivative `chain[e]` by q's."""
-    w = len(row)
+@routine
+def push_forward(rates: np.ndarray, dynamics: np.ndarray, track: np.ndarray) -> None:
+    """Fill `rates`, (1 + n, w), with how fast `track` moves, given f and then its Jacobian."""
+    w = track.shape[1]
+    for i in range(len(rates)):
+        for j in range(w):
+            rates[i, j] = 0.0 if i else dynamics[0, j]
+        for a in range(w if i else 0):
+            entry = dynamics[i, a]
+            if entry != 0:
+                for j in range(w):
+                    rates[i, j] += entry * track[1 + a, j]
+
+
+@routine
+def pull_back(q: np.ndarray, local: np.ndarray, track: np.ndarray, row: np.ndarray) -> None:
+    """Add to the model `q` the model `local`, which is about the point of `track`."""
+    w = q.shape[1]
     for a in range(w):
         used = False
         for j in range(w):
-            q[w, j] += local[w, a] * chain[e, a, j]
+            q[w, j] += local[w, a] * track[1 + a, j]
             row[j] = 0.0
         for b in range(w):
             entry = local[a, b]
             if entry != 0:
                 used = True
                 for j in range(w):
-                    row[j] += entry * chain[e, b, j]
-        if used:
-            for i in range(w):
-                entry = chain[e, a, i]
-                if entry != 0:
-                    for j in range(w):
-                        q[i, j] += entry * row[j]
+                    row[j] += entry * track[1 + b, j]
+        for i in range(w if used else 0):
+            entry = track[1 + a, i]
+            if entry != 0:
+                for j in range(w):
+                    q[i, j] += entry * row[j]
 
 
-@jit
+@routine
 def minimise(
     q: np.ndarray,
     room: np.ndarray,
-    k: int,
     step: np.ndarray,
     gains: np.ndarray,
     value: np.ndarray,
@@ -45,78 +58,74 @@ def minimise(
 ) -> float:
     """Minimise `q` over a change of control between the two rows of `room`, by active sets.
 
-    Fills row k of `step` and `gains`, and `value`, the model that is left in x. Returns the fall,
-    or NaN if there is no minimum. `work` is (m + 2, m): a Cholesky factor with its diagonal
-    inverted, a right-hand side, and which controls are free.
+    Fills `step`, `gains` and `value`, the model that is left in x. Returns the fall, or NaN if
+    there is no minimum. `work` is (m, w + 3), a row for each control: its equation, whose
+    right-hand side becomes its move; the slope of `q`; and whether it is free of its bounds.
     """
-    _, m, n = gains.shape
-    w, side, free = n + m, m, m + 1
+    m, n = gains.shape
+    w = n + m
+    move, slope, free = w, w + 1, w + 2
     for j in range(m):
-        held = (room[0, j] >= 0 and q[w, n + j] >= 0) or (room[1, j] <= 0 and q[w, n + j] <= 0)
-        step[k, j], work[free, j] = 0.0, 0.0 if held else 1.0
+        work[j, slope] = g = q[w, n + j]
+        held = (room[0, j] >= 0 and g >= 0) or (room[1, j] <= 0 and g <= 0)
+        step[j], work[j, free] = 0.0, 0.0 if held else 1.0
+    fall = 0.0
     for _ in range(4 * m + 4):
+        # Gauss's elimination gives Newton's move and the gains together. A held control has zeros.
         for j in range(m):
-            slope = q[w, n + j]
-            for a in range(m):
-                slope += q[n + j, n + a] * step[k, a]
-            work[side, j] = -slope * work[free, j]
-            for a in range(j + 1):
-                entry = q[n + j, n + a] if work[free, j] * work[free, a] else 1.0 * (a == j)
-                for b in range(a):
-                    entry -= work[j, b] * work[a, b]
-                if a == j and not entry > 0:
+            for a in range(w):
+                work[j, a] = q[n + j, a] * work[j, free]
+            work[j, move] = -work[j, slope] * work[j, free]
+            for i in range(j):
+                _eliminate(work, j, i, n)
+            if work[j, free]:
+                if not work[j, n + j] > 0:
                     return math.nan
-                work[j, a] = 1 / math.sqrt(entry) if a == j else entry * work[a, a]
-        _substitute(work)
-        length, changed, most = 1.0, -1, 0.0
+                scale = 1 / work[j, n + j]
+                for a in range(w + 1):
+                    work[j, a] *= scale
+        length, changed = 1.0, -1
+        for j in range(m - 1, -1, -1):
+            for i in range(j + 1, m):
+                _eliminate(work, j, i, n)
+            left = room[1 if work[j, move] > 0 else 0, j] - step[j]
+            if abs(left) < length * abs(work[j, move]):
+                length, changed = abs(left / work[j, move]), j
+        # Hold the control that meets a bound first, or else free the one that most wants to leave.
+        blocked, most = changed >= 0, 0.0
+        fall = 0.0
         for j in range(m):
-            left = (room[1, j] if work[side, j] > 0 else room[0, j]) - step[k, j]
-            if abs(left) < length * abs(work[side, j]):
-                length, changed = abs(left / work[side, j]), j
+            step[j] += length * work[j, move]
         for j in range(m):
-            step[k, j] += length * work[side, j]
-        for j in range(m if changed < 0 else 0):
-            if not work[free, j] and room[0, j] < room[1, j]:
-                slope = q[w, n + j]
-                for a in range(m):
-                    slope += q[n + j, n + a] * step[k, a]
-                inwards = slope if 2 * step[k, j] > room[0, j] + room[1, j] else -slope
-                if inwards > most:
-                    most, changed = inwards, j
+            g = q[w, n + j]
+            for a in range(m):
+                g += q[n + j, n + a] * step[a]
+            work[j, slope] = g
+            fall -= (q[w, n + j] + g) / 2 * step[j]
+            inwards = g if 2 * step[j] > room[0, j] + room[1, j] else -g
+            if not blocked and not work[j, free] and room[0, j] < room[1, j] and inwards > most:
+                most, changed = inwards, j
         if changed < 0:
             break
-        work[free, changed] = 1 - work[free, changed]
+        work[changed, free] = 1 - work[changed, free]
 
-    fall = 0.0
-    for j in range(m):
-        slope = q[w, n + j]
-        for a in range(m):
-            slope += q[n + j, n + a] * step[k, a] / 2
-        fall -= slope * step[k, j]
     for i in range(n):
-        value[w, i] = q[w, i]
+        g = q[w, i]
         for j in range(m):
-            work[side, j] = work[free, j] * q[n + j, i]
-            value[w, i] += q[n + j, i] * step[k, j]
-        _substitute(work)
-        for j in range(m):
-            gains[k, j, i] = work[side, j]
+            gains[j, i] = work[j, i]
+            g += q[n + j, i] * step[j]
+        value[w, i] = g
         for a in range(i + 1):
             entry = q[i, a]
             for j in range(m):
-                entry -= q[n + j, a] * work[side, j]
+                entry -= q[n + j, a] * work[j, i]
             value[i, a] = value[a, i] = entry
     return fall
 
 
-@jit
-def _substitute(work: np.ndarray) -> None:
-    m = work.shape[1]
-    for j in range(m):
-        for a in range(j):
-            work[m, j] -= work[j, a] * work[m, a]
-        work[m, j] *= work[j, j]
-    for j in range(m - 1, -1, -1):
-        for a in range(j + 1, m):
-            work[m, j] -= work[a, j] * work[m, a]
-        work[m, j] *= work[j, j]
+@routine
+def _eliminate(work: np.ndarray, j: int, i: int, n: int) -> None:
+    """Take control i out of control j's equation."""
+    factor = work[j, n + i]
+    for a in range(work.shape[1] - 2):
+        work[j, a] -= factor * work[i, a]
