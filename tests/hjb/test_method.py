@@ -1,5 +1,6 @@
 """Settings, refusals, and what a solution offers."""
 
+import gc
 import pickle
 
 import matplotlib.pyplot as plt
@@ -121,6 +122,17 @@ def test_a_saved_solution_still_works(tmp_path):
 
     assert loaded.policy([0.3, 0.2]) == solution.policy([0.3, 0.2])
     assert loaded.error == solution.error
+
+
+def test_laws_outlive_their_solution():
+    problem = octl.systems.mountain_car()
+    solution = solve(problem, HJB(Grid(problem.model, 41)))
+    value, policy = solution.value, solution.policy
+
+    del solution
+    gc.collect()
+
+    assert value([-0.5, 0]) == pytest.approx(octl.simulate(problem, policy).cost, rel=0.01)
 
 
 def test_plots_slice_and_draw_paths():
