@@ -53,7 +53,7 @@ def tabular(kind):
 
 LEARNERS = {
     "Q-learning": (tabular(learn.QLearning), [5 * 10**5, 10**6, 3 * 10**6, 10**7]),
-    "counted model": (tabular(learn.CountedModel), [3 * 10**4, 10**5, 3 * 10**5]),
+    "counted model": (tabular(learn.CountedModel), [5 * 10**4, 10**5, 3 * 10**5]),
     "Gaussian process": (lambda n: learn.ModelBased(grid, steps=n, dt=DT, rng=0), [15, 40, 200]),
 }
 results, latest = {}, {}

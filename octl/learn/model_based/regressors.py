@@ -59,6 +59,12 @@ class Fit:
         """The posterior variance at each point, over the variance of the noise."""
         return np.concatenate([self._doubt(self.features(block)) for block in _cut(e)])
 
+    def scatter(self, e: np.ndarray, y: np.ndarray) -> float:
+        """The standard deviation of the fitted samples about it, allowing for what it absorbed."""
+        e, y = e[~np.isnan(y)], y[~np.isnan(y)]
+        leverage = Fit._doubt(self, self.features(e)).mean()
+        return float(np.sqrt(np.mean((self(e) - y) ** 2) / max(1 - leverage, 1 / len(y))))
+
     def drawn(self, rng: np.random.Generator, breadth: float) -> "Fit":
         """A function drawn from the posterior, with its standard deviation times `breadth`."""
         other, draws = copy.copy(self), rng.standard_normal(len(self.coefficients))

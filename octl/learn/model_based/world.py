@@ -60,8 +60,9 @@ class World:
         self.changes = [
             regressor.fit(e, y, old, rng) for y, old in zip(changes.T, before, strict=False)
         ]
-        misses = changes - np.column_stack([fit(e) for fit in self.changes])
-        self.noise = np.sqrt(np.nanmean(misses**2, axis=0))
+        self.noise = np.array(
+            [f.scatter(e, y) for f, y in zip(self.changes, changes.T, strict=True)]
+        )
         costs = np.where(self.going, -data.reward, np.nan)
         self.cost = regressor.for_costs().fit(e, costs, before[-1], rng)
         self.least_cost, self._usual_cost = float(np.nanmin(costs)), float(np.nanmean(costs))

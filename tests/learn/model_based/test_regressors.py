@@ -60,6 +60,13 @@ def test_the_process_finds_the_noise_and_the_idle_input():
     assert np.std(fit(e) - truth) < 0.009
 
 
+def test_the_scatter_allows_for_the_noise_that_a_fit_absorbs():
+    # With 35 terms and 60 samples, the residuals are only √(25/60) of the noise.
+    samples = [sample(60, noise=1, seed=seed) for seed in range(20)]
+    scatters = [fitted(Polynomial(4), e, y).scatter(e, y) for e, y in samples]
+    assert np.mean(scatters) == pytest.approx(1, rel=0.1)
+
+
 def test_a_cost_is_not_expected_to_fall_where_nothing_was_seen():
     e = sample(200)[0]
     well = 1 - np.exp(-4 * (e**2).sum(axis=1))
