@@ -32,7 +32,7 @@ def laws(
 
     now = t if game.finite else ca.SX(0)
     r, g = game.margins(t, x, p)
-    value = -lines(now).value()
+    value = ca.fmin(-lines(now).value(), march.peak)
     # The sets themselves are known exactly between the nodes.
     value = ca.fmin(ca.fmax(value, r) if game.statement.reach else value, g)
     if needed is not None:

@@ -28,6 +28,8 @@ class March:
         self.game, self.grid, self.survey = game, grid, survey or game.survey(grid)
         self.start = game.terminal(grid)
         self.highest = max(self.start.max(), 0) + np.ptp(self.start) / 2
+        # No margin beats the best in `reach`, but values that only improve keep each overshoot.
+        self.peak = -self.start.min() if game.statement.reach and not game.timed else math.inf
         constants = [*game.model.p, 3 * self.highest]
         mesh = padded_mesh(grid, width := half_width(game.order))
         floor, self._now = np.empty([a.size for a in mesh], dtype), np.zeros(1)

@@ -83,6 +83,8 @@ class ReachSolution(HJBSolution):
         if halved(half).size == half.size:
             return Accuracy(None, self.edge_effect > cell / 2)
         coarse = [March(self.game, g, float).until(self.elapsed) for g in (half, halved(half))]
+        if self.problem.reach and not self.game.timed:  # type: ignore[attr-defined]
+            coarse = [np.maximum(values, -self.values.max()) for values in coarse]
         errors = richardson(-self.values, grid, coarse[0], coarse[1], self.order)
         errors = resample(errors, half, grid, smooth=False)
         return Accuracy(errors + self.edge_effect, self.edge_effect > cell / 2)
@@ -115,7 +117,7 @@ def solve_reachability(statement: Reachability, method: Any) -> ReachSolution:
         slices = extend(march.values, grid)[None]
     edge_effect = influence(march, dtype)
     value, policy, disturbance = laws(march, slices, needed)
-    values = 0.0 - march.values.astype(float)
+    values = np.minimum(0.0 - march.values.astype(float), march.peak)
     values.flags.writeable = False
     return ReachSolution(
         problem=statement,  # type: ignore[arg-type]

@@ -210,3 +210,20 @@ def test_players_need_bounds():
         octl.solve(
             Reachability(model, reach=lambda x: x.x >= 1, horizon=1), HJB(Grid(model, x=(-2, 2, 9)))
         )
+
+
+def test_no_value_exceeds_the_best_margin_in_a_narrow_target():
+    model = octl.Model(
+        lambda x, u: (x.omega, 18 * u.a),
+        states={"phi": octl.Angle(), "omega": Real(span=(-10, 10))},
+        controls={"a": (-1, 1)},
+    )
+    game = Reachability(
+        model,
+        reach=lambda x: [abs(octl.wrap(x.phi)) <= 0.25, abs(x.omega) <= 1],
+        stay=lambda x: abs(x.omega) <= 8,
+        horizon=5,
+    )
+    solution = octl.solve(game, HJB(Grid(model, phi=24, omega=21)))
+    assert solution.values.max() == pytest.approx(0.25)
+    assert solution.value([[0, 0], [2, 1.5]]) == pytest.approx(0.25)
