@@ -3,11 +3,13 @@
 from typing import Any
 
 from octl.core import method as protocol
+from octl.core.checks import checked_call
 from octl.core.errors import ModelError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.method import Method
 
 
+@checked_call
 def solve(statement: Any, method: Method | None = None) -> Any:
     """Solve a Problem, Phases, Reachability, MDP or Gymnasium environment by `method`.
 
@@ -15,13 +17,29 @@ def solve(statement: Any, method: Method | None = None) -> Any:
     for it. Raises UnsupportedError, naming methods that could, if `method` cannot honour a part
     of the statement, and SolveError if it does not reach its tolerance.
     """
+    if isinstance(statement, Method):
+        raise ModelError("The statement comes first and the method second: solve(problem, method).")
     method = _default(statement) if method is None else method
     try:
         return protocol.solve(statement, method)
     except UnsupportedError as error:
+        if way := _way_round(statement, method):
+            raise UnsupportedError(f"{error} {way}") from None
         if not (others := [name for name in _able(statement) if type(method).__name__ not in name]):
             raise
         raise UnsupportedError(f"{error} Methods that can: {', '.join(others)}.") from None
+
+
+def _way_round(statement: Any, method: Method) -> str | None:
+    """How a planner, which takes only MDPs, can still be used on `statement`."""
+    if method.supports & protocol.KINDS != {Feature.MDP}:
+        return None
+    features, name = protocol.features_of(statement), type(method).__name__
+    if Feature.PROBLEM in features and "Bridge" in _able(statement):
+        return f"Solve the problem's MDP on a grid: octl.Bridge(grid, {name}())."
+    if hasattr(getattr(statement, "unwrapped", None), "P"):
+        return "Solve its table: octl.MDP.from_gymnasium(env, discount)."
+    return None
 
 
 def _default(statement: Any) -> Method:

@@ -1,13 +1,50 @@
 """Checks on the numbers and words that users pass as settings."""
 
+import functools
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from octl.core.errors import ModelError, TooLargeError, unknown
+from octl.core.errors import ModelError, TooLargeError, listing, unknown
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def checked_call(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`function`, raising a ModelError that lists its arguments when a call does not fit them."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **keywords)
+        except TypeError:
+            if message := _misfit(function, arguments, keywords):
+                raise ModelError(message) from None
+            raise
+
+    return call
+
+
+def _misfit(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
+    signature, made = inspect.signature(function), function.__name__ == "__init__"
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        name = type(arguments[0]).__name__ if made else function.__name__
+        known = list(signature.parameters.values())[made:]
+        placed = [p.name for p in known if p.kind is p.POSITIONAL_OR_KEYWORD]
+        named = [p.name for p in known if p.kind is p.KEYWORD_ONLY]
+        if all(p.kind is not p.VAR_KEYWORD for p in known):
+            for word in keywords.keys() - {*placed, *named}:
+                return unknown(word, f"argument of {name} called", placed + named)
+        rest = f", and by name {listing(named)}" if named else ""
+        return f"In {name}(...): {error}. It takes {listing(placed)}{rest}."
+    return None
 
 
 def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:

@@ -4,6 +4,22 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
+# What textbooks and other libraries call things, and the names that octl may have for them.
+_SYNONYMS = {
+    "gamma": ("discount", "discount_rate"),
+    "discount": ("discount_rate",),
+    "cost": ("running_cost",),
+    "target": ("reach",),
+    "episodes": ("steps",),
+    "tolerance": ("tol",),
+    **dict.fromkeys(("alpha", "lr", "learning_rate"), ("step_size",)),
+    **dict.fromkeys(("seed", "random_state"), ("rng",)),
+    **dict.fromkeys(("x0", "start"), ("initial",)),
+    **dict.fromkeys(("inputs", "actions"), ("controls",)),
+    **dict.fromkeys(("min", "low", "lower", "lb"), ("lo",)),
+    **dict.fromkeys(("max", "high", "upper", "ub"), ("hi",)),
+}
+
 
 class Error(Exception):
     """The base of every error that octl raises."""
@@ -46,6 +62,9 @@ def unknown(name: object, kind: str, known: Iterable[str]) -> str:
     """The message for a `name` that is not among the `known` names of its `kind`."""
     known = list(known)
     folded = {k.lower(): k for k in known}
-    close = get_close_matches(str(name).lower(), folded, n=1)
+    close = [k for k in _SYNONYMS.get(str(name).lower(), ()) if k in folded]
+    close += get_close_matches(str(name).lower(), folded, n=1)
     hint = f" Did you mean `{folded[close[0]]}`?" if close else ""
+    if close[:1] == ["discount_rate"]:
+        hint += " It is a rate: a factor γ for each step dt is −ln(γ)/dt."
     return f"There is no {kind} `{name}`; the choices are {listing(known)}.{hint}"

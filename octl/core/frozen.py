@@ -4,6 +4,7 @@ import dataclasses
 import reprlib
 from typing import Any, NoReturn, Self, dataclass_transform
 
+from octl.core.checks import checked_call
 from octl.core.errors import ModelError, unknown
 
 _SHORT = reprlib.Repr()
@@ -20,6 +21,7 @@ class Frozen:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
+        cls.__init__ = checked_call(cls.__init__)  # type: ignore[method-assign]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some arguments changed, checked like a new object."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from octl.core.checks import numbers, positive
+from octl.core.checks import checked_call, numbers, positive
 from octl.core.errors import ModelError, listing
 from octl.core.model import Model
 from octl.core.problem import Problem
@@ -27,6 +27,7 @@ from octl.native import Formula
 _PATIENCE = 50
 
 
+@checked_call
 def simulate(
     problem: Problem | Reachability | Model,
     policy: Any = None,
@@ -70,7 +71,8 @@ def simulate(
     if isinstance(problem, Reachability):
         problem = problem.problem
     if not isinstance(problem, Problem):
-        raise ModelError(f"simulate takes a Problem or a Model first, not {problem!r}.")
+        hint = " Use octl.mdp.sample or octl.mdp.evaluate." * hasattr(problem, "transitions")
+        raise ModelError(f"simulate takes a Problem or a Model first, not {problem!r}.{hint}")
     policy = getattr(policy, "policy", policy) if hasattr(policy, "seconds") else policy
     if dt and hasattr(policy, "held_for"):
         policy = policy.held_for(positive("dt", dt))

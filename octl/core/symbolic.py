@@ -57,7 +57,8 @@ class Symbolic(NDArrayOperatorsMixin):
             with np.errstate(all="ignore"):
                 result = Symbolic(getattr(scalar, method)(*items, **options))
         else:
-            raise ModelError(f"np.{ufunc.__name__} does not work on symbols.")
+            hint = " A power is written a**2, not a^2." * (ufunc is np.bitwise_xor)
+            raise ModelError(f"np.{ufunc.__name__} does not work on symbols.{hint}")
         # `a += b` rebinds the name, so a scalar that others share never changes under them.
         return result
 

@@ -29,6 +29,10 @@ _ARRAY_ADVICE = (
 )
 _ADVICE = {
     "truth value": BRANCH_ADVICE,
+    "inhomogeneous": (
+        "The entries of np.array([...]) differ in shape. `x` and `u` are vectors even if they have "
+        "one component, so write u[0] or u.name."
+    ),
     "setting an array element": NUMBER_ADVICE,
     "dtype('O')": _ARRAY_ADVICE,
     "loop of ufunc does not support": _ARRAY_ADVICE,

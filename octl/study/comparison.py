@@ -4,6 +4,7 @@ import math
 import platform
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
+from inspect import signature
 from numbers import Number
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 
 from octl import mdp
 from octl.collocation import Collocation
-from octl.core.checks import whole
-from octl.core.errors import Error, ModelError
+from octl.core.checks import checked_call, whole
+from octl.core.errors import Error, ModelError, unknown
 from octl.core.grid import Grid
 from octl.core.method import Method, solve
 from octl.core.problem import Problem
@@ -33,6 +34,7 @@ _LIBRARIES = "octl-toolkit", "casadi", "numpy", "scipy", "numba", "llvmlite"
 Key = tuple[str, int]
 
 
+@checked_call
 def compare(
     problem: Problem | mdp.MDP,
     methods: Any = None,
@@ -173,9 +175,10 @@ def _course(
     problem: Problem, starts: np.ndarray, repeats: int | None, options: dict[str, Any], rng: Any
 ) -> Course:
     options = options | {"rng": int(rng.integers(2**31))}
-    allowed = set(simulate.__kwdefaults__ or ()) - {"initial", "paths"}
+    allowed = signature(simulate).parameters.keys() - {"problem", "policy", "initial", "paths"}
     for name in options.keys() - allowed:
-        raise ModelError(f"compare has no argument `{name}`.")
+        known = {*signature(compare).parameters, *allowed} - {"options"}
+        raise ModelError(unknown(name, "argument of compare called", sorted(known)))
     plant = getattr(options.get("plant"), "model", options.get("plant"))
     noisy = getattr(plant, "noise", problem.model.noise) or "measurement_noise" in options
     default = max(math.ceil(_NOISY_RUNS / len(starts)), 10) if noisy else 1

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import octl
@@ -24,3 +26,37 @@ def test_stating_and_solving_load_no_heavy_library():
 
 def test_every_public_name_loads():
     assert [name for name in octl.__all__ if getattr(octl, name) is None] == []
+
+
+CART = octl.Model(lambda x, u: (x.v, u.a), states=["x", "v"], controls=["a"])
+HOLD = octl.Problem(CART, horizon=1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: octl.Problem(CART, horizon=1, discount=0.99), "`discount_rate`. It is a rate"),
+        (lambda: octl.Problem(CART, horizon=1, cost=1), "Did you mean `running_cost`"),
+        (lambda: octl.Problem(CART), r"In Problem\(...\): missing .*horizon"),
+        (lambda: octl.Problem(CART, 1, 2), "It takes `model`, and by name `running_cost`"),
+        (lambda: octl.MDP([[[1]]], 0, gamma=0.9), "Did you mean `discount`"),
+        (lambda: octl.learn.QLearning(alpha=0.1), "QLearning called `alpha`.*mean `step_size`"),
+        (lambda: octl.Real(min=0), "Did you mean `lo`"),
+        (lambda: octl.simulate(HOLD, x0=[0, 0]), "Did you mean `initial`"),
+        (lambda: octl.simulate(octl.mdp.forest()), "octl.mdp.sample"),
+        (lambda: octl.compare(HOLD, starts=[[0, 0]], seed=0), "Did you mean `rng`"),
+        (lambda: octl.solve(octl.Collocation(), HOLD), "statement comes first"),
+        (lambda: octl.solve(HOLD, octl.ValueIteration()), r"Bridge\(grid, ValueIteration\(\)\)"),
+        (lambda: octl.solve(gym.make("FrozenLake-v1"), octl.PolicyIteration()), "from_gymnasium"),
+        (lambda: HOLD.replace(running_cost=lambda x: x.v ^ 2), r"a\*\*2"),
+        (lambda: CART.replace(dynamics=lambda x, u: np.array([x[1], u])), r"u\[0\]"),
+    ],
+)
+def test_a_slip_in_a_call_gets_advice(mistake, advice):
+    with pytest.raises(octl.ModelError, match=advice):
+        mistake()
+
+
+def test_a_type_error_in_the_users_own_policy_is_left_alone():
+    with pytest.raises(TypeError, match="has no len"):
+        octl.simulate(HOLD, lambda x: len(3), initial=[0, 0])
