@@ -17,6 +17,8 @@ def returns(
     """Each episode's return as a dot, under their mean over a twenty-fifth of the run."""
     ax = axes(ax)
     samples, values = samples[np.isfinite(values)], values[np.isfinite(values)]
+    if not values.size and not ax.has_data():
+        ax.set_title("No episode finished, so there are no returns")
     width = max(len(values) // 25, 1)
     middles, means = (_moving_mean(a, width) for a in (samples, values))
     (line,) = ax.plot(middles, means, label=label and plain(label), zorder=3)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _WRONG, _HOPELESS = 3, 1e4
 _REMEDY = (
     "Bootstrapping on approximate values can diverge, above all off the policy's own states. Use "
-    "a smaller step or discount, local features such as Tiles(), or a regressor that averages."
+    "a smaller `step_size` or discount, local features such as Tiles(), or a regressor that "
+    "averages. A `step_size` is not divided by the count of tilings: write 0.5 / 8 for 8."
 )
 
 

@@ -92,6 +92,10 @@ class MDPFeed(Feed):
                 "With discount 1, no horizon and no terminal state, returns have no end. Give the "
                 "MDP a discount below 1 to learn on it."
             )
+        far = mdp.terminal.any() and 2 * np.count_nonzero(mdp.initial) < mdp.n_states
+        if far and not mdp.horizon and not episode_steps:
+            # A random walk needs long to find the end, whatever the discount.
+            episode_steps = max(episode_for(g, mdp.n_states) for g in (mdp.discount, 1))
         super().__init__(allowed & safe, mdp.discount, mdp.horizon, episode_steps)
         starts = np.flatnonzero((mdp.initial > 0) & self.allowed[0].any(axis=1))
         if not starts.size:

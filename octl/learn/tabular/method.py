@@ -18,6 +18,8 @@ from octl.learn.tabular.cells import DiscreteCells, GridCells, Numbers
 from octl.mdp.model import MDP
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from octl.learn.tabular.feeds import Feed
 
 # Steps between chances to stop, and to make room for counts.
@@ -43,6 +45,19 @@ class LearnedTable(Learned):
     stage_values: np.ndarray | None = None
     stage_actions: np.ndarray | None = None
     model: MDP | None = None
+    action_labels: Any = None
+
+    def plot(self, ax: "Axes | None" = None) -> Any:
+        """Draw the history, or the values if no episode finished, as with a log."""
+        return super().plot(ax) if self.history.episodes.any() else self.plot_values(ax)
+
+    def plot_values(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw `values`, and `actions` at the states that were visited, as a `Plan` does."""
+        from octl.plot.tabular import draw_values
+
+        tried = self.visits.reshape(-1, *self.q.shape)[0].any(axis=1)
+        actions, states = np.where(tried, self.actions, -1), getattr(self.policy, "labels", None)
+        return draw_values(self.values, actions, states, self.action_labels, ax)
 
     def __repr__(self) -> str:
         return (
@@ -56,7 +71,8 @@ class Tabular(Explorer):
 
     It acts at random with probability `epsilon`: a number, or a pair (first, last) between which
     it moves linearly. Episodes start as the statement says, and are cut short after
-    `episode_steps`: by default an environment's own limit, else 3/(1 − γ) and at least 100.
+    `episode_steps`: by default an environment's own limit, else 3/(1 − γ) and at least 100,
+    or over 1,000 where a terminal state must be found from a few starts.
     Over numbered states, `safety` is a mask (S, A) of the actions that may be taken, and
     entering a state listed in `unsafe` counts as a violation. See `Explorer` for the rest.
     """
@@ -110,6 +126,7 @@ class Tabular(Explorer):
                 visits = answer["visits"].copy() if answer["visits"].size <= 1e5 else None
                 checkpoints.append(Checkpoint(stop, **kept, visits=visits))
         samples = len(statement) if isinstance(statement, Log) else steps
+        answer["action_labels"] = statement.action_labels if isinstance(statement, MDP) else None
         return LearnedTable(**answer, history=feed.history(checkpoints), samples=samples)
 
     def _agent(self, feed: "Feed") -> Any:

@@ -238,3 +238,27 @@ def test_a_long_history_is_merged_without_losing_reward():
 def test_mistakes_are_named(call, message):
     with pytest.raises(octl.ModelError, match=message):
         call()
+
+
+DYNA_MAZE = """
+. . . . . . . # +
+. . # . . . . # .
+S . # . . . . # .
+. . # . . . . . .
+. . . . . # . . .
+. . . . . . . . .
+"""
+
+
+def test_a_discount_does_not_cut_episodes_before_a_distant_goal_is_found():
+    maze = octl.mdp.gridworld(DYNA_MAZE, discount=0.95)
+    runs = [octl.solve(maze, learn.QLearning(steps=5000, rng=seed)) for seed in range(20)]
+    assert sum(maze.initial @ evaluate(maze, run.actions) > 0 for run in runs) >= 12
+    assert runs[0].plot_values().images[0].get_array().shape == (6, 9)
+
+
+def test_what_was_learned_from_a_log_is_drawn_as_values():
+    log = learn.Log([0, 1], [0, 0], [0, 1], [1, 0])
+    solution = octl.solve(log, learn.QLearning(discount=0.5, rng=0))
+    assert solution.plot().lines[0].get_ydata() == pytest.approx([2 / 3, 4 / 3], abs=0.01)
+    assert "No episode finished" in solution.history.plot().get_title()
