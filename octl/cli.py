@@ -109,13 +109,14 @@ def _solve(options: argparse.Namespace) -> tuple[str, Any, int]:
         data = {"value": statement.initial @ np.where(statement.initial, solution.values, 0)} | data
     elif hasattr(solution, "value") and np.equal(*statement.initial_box).all():
         data = {"value": solution.value(statement.start)} | data
-    lines = [f"{k}: {v:.8g}" if isinstance(v, float) else f"{k}: {v}" for k, v in data.items()]
+    shown = {k: v for k, v in data.items() if k != "params" or v}
+    lines = [f"{k}: {v:.8g}" if isinstance(v, float) else f"{k}: {v}" for k, v in shown.items()]
     if options.output and Path(options.output).suffix.lower() == ".csv":
         path = getattr(solution, "trajectory", None) or octl.simulate(statement, solution.policy)
         path.to_csv(options.output)
     elif options.output:
         octl.save(solution, options.output)
-    return "\n".join(lines), data, 0
+    return "\n".join(lines + [f"Wrote {options.output}"] * bool(options.output)), data, 0
 
 
 def _compare(options: argparse.Namespace) -> tuple[str, Any, int]:
@@ -157,7 +158,10 @@ def _statement(options: argparse.Namespace) -> tuple[str, Any, Any]:
     whole("--seed", options.seed, 0)
     path, dot, attribute = options.problem.rpartition(".py")
     if dot:
-        name, (statement, grid) = Path(path).name, _from_file(path + dot, attribute.lstrip(":"))
+        attribute = attribute.lstrip(":") or "problem"
+        statement, grid = _from_file(path + dot, attribute)
+        # Each of a file's problems gets a report of its own.
+        name = Path(path).name if attribute == "problem" else attribute
     else:
         name, catalogue = options.problem.lower().replace("-", "_"), octl.systems.catalogue
         if name not in catalogue:
@@ -179,7 +183,7 @@ def _from_file(path: str, name: str) -> tuple[Any, Any]:
         raise ModelError(f"There is no file `{path}`.")
     sys.path.insert(0, str(Path(path).resolve().parent))
     try:
-        found, name = runpy.run_path(path), name or "problem"
+        found = runpy.run_path(path)
         statement = found.get(name)
         if callable(statement) and not isinstance(statement, octl.Model):
             statement = statement()

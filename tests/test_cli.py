@@ -61,3 +61,11 @@ def test_compare_writes_its_report(capsys, folder):
 def test_mistakes_get_a_message_and_a_code(arguments, code, message, capsys):
     assert main(arguments.split()) == code
     assert message in capsys.readouterr().err
+
+
+def test_each_problem_of_a_file_gets_its_own_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "two.py").write_text("import octl\nproblem = woods = octl.mdp.forest()\n")
+    for name in ("two.py", "two.py:woods"):
+        assert main(["compare", name, "--methods", "vi"]) == 0
+    assert {path.name for path in tmp_path.glob("*.html")} == {"two.html", "woods.html"}

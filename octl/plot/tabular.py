@@ -74,6 +74,10 @@ def draw_convergence(
     return ax
 
 
+def _font(side: int) -> float:
+    return max(7, min(10, 90 / side))
+
+
 def _is_cell(label: Any) -> bool:
     return (
         isinstance(label, tuple) and len(label) == 2 and all(isinstance(i, Integral) for i in label)
@@ -94,11 +98,12 @@ def _map(
     if side > 50:
         return ax
     dark = np.ma.filled(image.norm(np.ma.masked_invalid(values)), 1) < 0.55
-    inks, numbered = np.where(dark, "white", "black"), side <= 12
+    room = min(ax.bbox.size / table.shape[::-1]) * 72 / ax.figure.dpi  # A cell's side, in points.
+    inks, numbered = np.where(dark, "white", "black"), side <= 12 and room >= 3 * _font(side)
     y, x = (cells + np.array([0.15 * numbered, 0])).T
     arrows = [_ARROWS.get(str(name).lower(), (0, 0)) for name in names or range(actions.max() + 1)]
     u, v = (0.4 if numbered else 0.7) * np.array([*arrows, (0, 0)])[actions].T
-    style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": max(7, min(10, 90 / side))}
+    style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": _font(side)}
     if (moving := (u != 0) | (v != 0)).any():
         ax.quiver(
             *(a[moving] for a in (x, y, u, v)),

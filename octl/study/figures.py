@@ -12,6 +12,7 @@ from octl.core.policy import Policy, Value
 from octl.core.problem import Problem
 from octl.plot import comparison, fields
 from octl.plot.axes import plain, subplots
+from octl.plot.tabular import draw_values
 from octl.study.methods import default_grid
 from octl.study.rows import Row, half_width
 
@@ -33,8 +34,9 @@ _CAPTIONS = {
 
 
 def overview(report: "Report", ax: Any) -> np.ndarray:
-    """Values, policies and paths, with a column for each method."""
+    """Values, policies, and paths or an MDP's learning curves, with a column for each method."""
     panels = {k: v for k, v in _by_method(report).items() if v and k != "Differences"}
+    panels |= {} if isinstance(report.statement, Problem) else _curves(report)
     names = [row.name for row in report if any(row.name in group for group in panels.values())]
     if not names:
         raise ModelError("No method gave an answer, so there is nothing to draw.")
@@ -51,9 +53,7 @@ def overview(report: "Report", ax: Any) -> np.ndarray:
 
 def for_page(report: "Report") -> list[tuple[str, str, list[Any]]]:
     """Title, caption and figures for each section. Small figures reflow on a narrow screen."""
-    panels = _by_method(report)
-    if learners := [row for row in report if row.curve is not None]:
-        panels["Learning"] = {row.name: partial(_learning, report, row) for row in learners}
+    panels = _by_method(report) | _curves(report)
     if timed := [row for row in report if np.isfinite(row.excess) and row.seconds > 0]:
         points = {row.name: (row.seconds, row.excess) for row in timed}
         panels["Cost against compute"] = {"": partial(comparison.trade_off, points)}
@@ -73,6 +73,11 @@ def _titled(panel: Panel, name: str, ax: Any) -> Any:
     return ax.figure
 
 
+def _curves(report: "Report") -> Panels:
+    curves: Any = {r.name: partial(_learning, report, r) for r in report if r.curve is not None}
+    return {"Learning": curves} if curves else {}
+
+
 def _learning(report: "Report", row: Row, ax: Any) -> None:
     curve = np.asarray(row.curve)
     others = {r.name: r.excess for r in report if r.curve is None and np.isfinite(r.excess)}
@@ -85,12 +90,20 @@ def _by_method(report: "Report") -> Panels:
         tables = {r.name: v for r in rows if (v := getattr(r.solution, "values", None)) is not None}
         gaps, label = _differences(report, tables)
         return {
-            "Values": {k: partial(comparison.by_state, v, "value") for k, v in tables.items()},
+            "Values": {k: partial(_table, report, k) for k in tables},
             "Differences": {k: partial(comparison.by_state, v, label) for k, v in gaps.items()},
         }
     plane = _plane(report.statement, rows)
     paths: Any = {row.name: partial(_paths, row, plane) for row in rows if row.trials[0].paths}
     return ({} if plane is None else _maps(report, rows, plane)) | {"Paths": paths}
+
+
+def _table(report: "Report", name: str, ax: Any) -> None:
+    mdp, solution = report.statement, report[name].solution
+    actions = np.where(mdp.terminal, -1, getattr(solution, "actions", -1))
+    if ax.figure.get_layout_engine() is None:  # A card's margin is too narrow for a second scale.
+        ax.set_position(ax.get_position().shrunk(0.85, 1))
+    draw_values(solution.values, actions, mdp.state_labels, mdp.action_labels, ax)
 
 
 def _plane(problem: Problem, rows: list[Row]) -> fields.Plane | None:

@@ -131,7 +131,7 @@ class Report(Frozen):
         return page(self)
 
     def plot(self, ax: Any = None) -> np.ndarray:
-        """Values, policies and closed-loop paths, a column for each method. Returns the axes."""
+        """Values, policies, and paths or an MDP's learning curves, by method. Returns the axes."""
         from octl.study.figures import overview
 
         return overview(self, ax)
@@ -167,7 +167,7 @@ def _tabulate(header: list[str], cells: list[list[str]], style: str, escape: Any
 
 
 def _cells(row: Row, finite: bool) -> dict[str, str]:
-    mean = _figure(-row.cost if finite else row.cost, row.cost_interval, "{:.5g}", "{:.2g}")
+    mean = _figure(0.0 - row.cost if finite else row.cost, row.cost_interval, "{:.5g}", "{:.2g}")
     return {
         "method": row.name,
         "value error": _percent(row.value_error),
@@ -189,4 +189,5 @@ def _percent(value: float, interval: float = np.nan) -> str:
 def _figure(value: float, interval: float, form: str, spread: str = "") -> str:
     if not math.isfinite(value):
         return "–" if math.isnan(value) else "∞" if value > 0 else "-∞"
-    return form.format(value) + (f" ± {spread.format(interval)}" if interval > 0 else "")
+    beyond_rounding = interval > 1e-12 * (100 if "%" in form else abs(value))
+    return form.format(value) + f" ± {spread.format(interval)}" * bool(beyond_rounding)

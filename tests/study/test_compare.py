@@ -135,3 +135,10 @@ def test_the_default_choice_says_what_it_left_out():
     assert [row.name for row in found] == ["collocation", "LQR"]
     assert "span for `x`" in found.left_out["HJB"]
     assert found["LQR"].value_error < 1e-5
+
+
+def test_a_grid_worlds_report_has_maps_and_learning_curves():
+    methods = [octl.ValueIteration(), octl.learn.QLearning(steps=2000, rng=0)]
+    maps, curves = octl.compare(octl.mdp.four_by_three(), methods).plot()
+    assert [ax.images[0].get_array().shape for ax in maps] == [(3, 4), (3, 4)]
+    assert curves[1].get_xlabel() == "samples"
