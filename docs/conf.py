@@ -4,7 +4,13 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-html_theme_options = {"page_width": "1100px", "description": "Optimal control, compared."}
+autodoc_inherit_docstrings = False
+html_theme_options = {
+    "page_width": "1240px",
+    "body_max_width": "none",
+    "code_font_size": "0.8em",
+    "description": "Optimal control, compared.",
+}
 
 
 def as_written(app, what, name, thing, options, lines):
