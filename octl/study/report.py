@@ -20,6 +20,11 @@ FIGURES = (
     "value_error bellman_error cost cost_interval excess excess_interval violations runs samples "
     "seconds compile_seconds"
 ).split()
+_FAILURES = {
+    "left_grid": "left the grid, so widen it, or the spans that it is made from",
+    "violated": "broke a bound or a constraint",
+    "missed": "missed the end",
+}
 _LATEX = {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "<": "$<$", ">": "$>$", "|": "$|$"}
 _LATEX |= {c: "\\" + c for c in "&%$#_{}"} | {
     "[": "{[}",
@@ -88,6 +93,9 @@ class Report(Frozen):
                 notes.append(f"{row.name} failed: {row.failure}")
             elif any(trial.cut_short for trial in row.trials):
                 notes.append(f"{row.name}: some runs ended with cost still to come.")
+        for status, why in _FAILURES.items():
+            if names := [r.name for r in self.rows if any(status in t.statuses for t in r.trials)]:
+                notes.append(f"{', '.join(names)}: some runs {why}.")
         if any(row.cost_interval > 0 for row in self.rows):
             notes.append("± is a 95% interval, over a learner's seeds or else over the noise.")
         return notes + [

@@ -26,7 +26,7 @@ class Trial(Frozen):
 
     `costs` is (starts, repeats), infinite where a run failed. `values` is the answer's own
     estimate at each start. `curve` is (checkpoints, starts): the mean costs of a learner's policies
-    after each count in `curve_samples`.
+    after each count in `curve_samples`. `statuses` are those of the runs that failed.
     """
 
     costs: np.ndarray
@@ -34,6 +34,7 @@ class Trial(Frozen):
     values: np.ndarray | None = None
     bellman_error: float = np.nan
     cut_short: bool = False
+    statuses: tuple[str, ...] = ()
     paths: tuple[Run, ...] = ()
     curve: np.ndarray | None = None
     curve_samples: tuple[int, ...] = ()
@@ -59,6 +60,7 @@ class Course(Frozen):
         trial = Trial(
             runs.cost.reshape(len(self.starts), -1),
             cut_short=bool(runs.cut_short.any()),
+            statuses=tuple(sorted(set(runs.status.tolist()) - {"ok"})),
             paths=tuple(shown[:_PATHS_KEPT]),
         )
         if isinstance(value, Value):

@@ -142,3 +142,10 @@ def test_a_grid_worlds_report_has_maps_and_learning_curves():
     maps, curves = octl.compare(octl.mdp.four_by_three(), methods).plot()
     assert [ax.images[0].get_array().shape for ax in maps] == [(3, 4), (3, 4)]
     assert curves[1].get_xlabel() == "samples"
+
+
+def test_a_report_says_why_runs_failed():
+    outwards = REGULATOR.replace(running_cost=lambda x, u: (x.x - 9) ** 2 + u.a**2, horizon=5)
+    plant = LINE.replace(dynamics=lambda u, p: p.k * u.a + 20)
+    report = octl.compare(outwards, [octl.HJB(GRID)], starts=[[0]], plant=plant)
+    assert "HJB: some runs left the grid, so widen it" in str(report)
