@@ -1,7 +1,6 @@
 """Playing many independent runs."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,9 @@ import numpy as np
 from octl.bandits.arms import Arms
 from octl.bandits.results import Race, Regret
 from octl.bandits.rules import Code, Kind, Rule
+from octl.bandits.user_rules import chooser
 from octl.core.checks import require_memory, whole
-from octl.core.errors import ModelError, unknown
+from octl.core.errors import ModelError
 from octl.core.frozen import FrozenDict
 from octl.core.progress import progress
 from octl.native import parallel
@@ -54,7 +54,7 @@ def play(arms: Arms, rule: Any, *, steps: int = 1000, runs: int = 1000, rng: Any
     blocks = list(map(State, *(np.array_split(part, count) for part in state)))
     totals = np.zeros((count, len(marks), 4))
     stride = max(_WORK // blocks[0].truth.size, 1) if built_in else 1
-    choose = None if built_in else _chooser(rule, state, rng)
+    choose = None if built_in else chooser(rule, state, rng)
 
     def block(span: tuple[int, int], mark: int, i: int) -> None:
         run(blocks[i], span, marks[mark:], totals[i, mark:])
@@ -117,44 +117,3 @@ def _marks(steps: int) -> np.ndarray:
     """Every pull of a short game. For a long one, marks that suit both linear and log axes."""
     spaced = np.linspace(1, steps, min(steps, 2000)), np.geomspace(1, steps, 200)
     return np.unique(np.rint(np.concatenate(spaced))).astype(np.int64)
-
-
-def _chooser(rule: Any, state: "State", rng: np.random.Generator) -> Callable[[int], np.ndarray]:
-    """A user's rule as a function from the time to each run's arm."""
-    runs, arms = state.counts.shape
-    counts, means = state.counts.view(), state.means.view()
-    counts.flags.writeable = means.flags.writeable = False
-    offered = {"t": 0, "counts": counts, "means": means, "rng": rng}
-    parameters = inspect.signature(rule).parameters
-    for name, parameter in parameters.items():
-        if name not in offered and parameter.default is parameter.empty:
-            raise ModelError(unknown(name, "argument for a rule called", offered))
-    if hasattr(rule, "reset"):
-        rule.reset(runs, arms)
-
-    def choose(t: int) -> np.ndarray:
-        offered["t"] = t
-        with np.errstate(divide="ignore", invalid="ignore"):
-            answer = np.asarray(rule(**{k: v for k, v in offered.items() if k in parameters}))
-        if answer.shape == (runs, arms):
-            # An index such as √(ln t / n) is NaN before the first pull, and means "try it".
-            answer = np.where(np.isnan(answer) & (counts == 0), np.inf, answer)
-            if np.isnan(answer).any():
-                raise ModelError(f"At t = {t} the rule gave an arm the score NaN.")
-            best = answer == answer.max(axis=1, keepdims=True)
-            return (best if best.sum() == runs else best * (1 + rng.random(best.shape))).argmax(1)
-        if answer.shape not in ((), (runs,)) or answer.dtype.kind not in "iu":
-            raise ModelError(
-                f"A rule must return scores of shape (runs, arms) = {runs, arms}, or whole "
-                f"numbers of shape ({runs},), but gave {answer.dtype} of shape {answer.shape}."
-            )
-        if answer.ndim == 0 and runs > 1 and parameters.keys() & {"counts", "means"}:
-            raise ModelError(
-                "The rule gave one arm for all runs, but `counts` and `means` have a row for "
-                "each run. Reduce with axis=1, or return the scores themselves."
-            )
-        if answer.min() < 0 or answer.max() >= arms:
-            raise ModelError(f"At t = {t} the rule chose an arm outside 0 to {arms - 1}.")
-        return answer
-
-    return choose

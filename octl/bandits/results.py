@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from octl.bandits.arms import Arms
-from octl.core.checks import one_of
-from octl.core.errors import ModelError
+from octl.core.checks import one_of, tail_of
 from octl.core.frozen import Frozen, FrozenDict
 
 if TYPE_CHECKING:
@@ -41,9 +40,7 @@ class Regret(Frozen):
         """Student's interval for the mean regret at each `t`; NaN for a single run."""
         from scipy.special import stdtrit
 
-        if not 0 < confidence < 1:
-            raise ModelError(f"`confidence` must lie between 0 and 1, but is {confidence!r}.")
-        half = stdtrit(len(self.final) - 1, (1 + confidence) / 2) * self.standard_error
+        half = stdtrit(len(self.final) - 1, 1 - tail_of(confidence)) * self.standard_error
         return self.regret - half, self.regret + half
 
     def plot(self, ax: "Axes | None" = None, curve: str = "regret") -> "Axes":

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from octl.bandits.arms import Arms, Gaussian
-from octl.core.checks import numbers, positive
+from octl.core.checks import fraction, numbers, positive
 from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 
@@ -17,7 +17,16 @@ class Kind(IntEnum):
 
 
 class Code(NamedTuple):
-    """A rule as numbers: its two settings, and the start and step size of its estimates."""
+    """A rule as numbers: its two settings, and the start and step size of its estimates.
+
+    | Kind | `first` | `second` |
+    |---|---|---|
+    | GREEDY | ε | |
+    | UCB | c | |
+    | BETA | α | β |
+    | NORMAL | the prior's mean | the pulls that the prior is worth |
+    | GRADIENT | the step size | 1 with a baseline, else 0 |
+    """
 
     kind: int
     first: float = 0.0
@@ -45,9 +54,9 @@ class EpsilonGreedy(Rule):
     initial: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("epsilon", "step_size") if self.step_size is not None else ("epsilon",):
-            if positive(name, value := getattr(self, name), zero=name == "epsilon") > 1:
-                raise ModelError(f"`{name}` must be at most 1, but is {value!r}.")
+        fraction("epsilon", self.epsilon, zero=True)
+        if self.step_size is not None:
+            fraction("step_size", self.step_size)
         if numbers("`initial`", self.initial, finite=True).ndim:
             raise ModelError(f"`initial` must be one number, not {self.initial!r}.")
 

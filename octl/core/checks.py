@@ -58,6 +58,20 @@ def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = Fals
     return number
 
 
+def fraction(name: str, value: Any, *, zero: bool = False) -> float:
+    """`value` as a float in (0, 1], or with `zero`, in [0, 1]."""
+    if (number := positive(name, value, zero=zero)) > 1:
+        raise ModelError(f"`{name}` must be at most 1, but is {value!r}.")
+    return number
+
+
+def tail_of(confidence: Any) -> float:
+    """The chance that an interval of this `confidence` leaves on each side."""
+    if not 0 < confidence < 1:
+        raise ModelError(f"`confidence` must lie between 0 and 1, but is {confidence!r}.")
+    return (1 - confidence) / 2
+
+
 def whole(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int of at least `least`. A float such as 1e6 will do."""
     exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())

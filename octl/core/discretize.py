@@ -45,11 +45,11 @@ def discretize(
     number of steps. A statement that already has this `dt` is returned as it is.
     """
     dt, substeps = positive("dt", dt), whole("substeps", substeps)
-    one_of("scheme", scheme, SCHEMES), one_of("`cost` option", cost, ("integrated", "sampled"))
+    one_of("scheme", scheme, SCHEMES)
+    one_of("`cost` option", cost, ("integrated", "sampled"))
     model = problem if isinstance(problem, Model) else problem.model
     if model.dt is not None:
-        if not math.isclose(model.dt, dt):
-            raise ModelError(f"The model already steps by dt = {model.dt:g}, not by {dt:g}.")
+        model.require_step(dt)
         return problem
     s = model.symbols()
 

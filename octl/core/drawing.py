@@ -1,16 +1,15 @@
 """A model's `draw`: how one is called, and one that is data, so that it saves with its model."""
 
 import inspect
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from octl.core.errors import ModelError, unknown
+from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.model import Model
-from octl.core.space import Layout
+from octl.core.space import point_type
 from octl.core.tracing import Traced, trace
 from octl.plot import sketch
 from octl.plot.axes import axes
@@ -48,8 +47,11 @@ def draw_instant(draw: Any, model: Model, ax: "Axes", t: float, x: Any, u: Any) 
     if not callable(draw):
         raise ModelError(f"`draw` must be a function of (ax, x, u, p), not {draw!r}.")
     draw = draw.on(model) if isinstance(draw, Sketch) else draw
-    layouts, vectors = model.signature(), {"x": x, "u": u, "p": model.p}
-    values = {k: _Values.of(np.array(v, float, ndmin=1), layouts[k]) for k, v in vectors.items()}
+    values = {
+        "x": model.states.named(np.array(x, float, ndmin=1)),
+        "u": model.controls.named(np.array(u, float, ndmin=1)),
+        "p": model.p.copy().view(point_type(model.p_layout, "parameter")),
+    }
     parameters = list(inspect.signature(draw).parameters.values())[1:]
     names = [p.name for p in parameters if p.default is p.empty or p.name in {"t", *values}]
     if set(names) <= {"t", *values}:
@@ -57,26 +59,3 @@ def draw_instant(draw: Any, model: Model, ax: "Axes", t: float, x: Any, u: Any) 
     else:
         starred = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         draw(ax, *list(values.values())[: None if starred else len(names)])
-
-
-class _Values(np.ndarray):
-    """A vector of numbers whose parts have names, as the symbols in a model's functions do."""
-
-    @classmethod
-    def of(cls, values: np.ndarray, layout: Layout) -> "_Values":
-        named, start = values.copy().view(cls), 0
-        for name, shape in layout.items():
-            part = values[start : (start := start + math.prod(shape))]
-            vars(named)[name] = part.reshape(shape)[()]
-        return named
-
-    def __getattribute__(self, name: str) -> Any:
-        parts = super().__getattribute__("__dict__")
-        if name in parts:
-            return parts[name]
-        if not hasattr(_Values, name) and name != "__dict__":
-            raise AttributeError(unknown(name, "variable", parts))
-        return super().__getattribute__(name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return getattr(self, index) if isinstance(index, str) else np.asarray(self)[index]

@@ -1,5 +1,6 @@
 """Dynamics, stated once."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -123,6 +124,27 @@ class Model(Frozen):
     def symbols(self) -> Symbols:
         """Fresh symbols, so that `model.dynamics(*model.symbols())` is the expression for f."""
         return Symbols(*map(symbols_for, self.signature().values()))
+
+    def space_of(self, name: str) -> Space:
+        """The states or the controls, whichever has `name`. Raises ModelError if neither does."""
+        for space in (self.states, self.controls):
+            if name in space.places:
+                return space
+        raise ModelError(unknown(name, "state or control", [*self.states, *self.controls]))
+
+    def require_variables_of(self, other: "Model", role: str) -> None:
+        """Raise ModelError unless `other`, the `role`'s model, has the same variables."""
+        for ours, theirs in ((self.states, other.states), (self.controls, other.controls)):
+            if ours.labels != theirs.labels:
+                raise ModelError(
+                    f"The {role}'s {ours.kind}s are {listing(theirs.labels)}, but the problem's "
+                    f"are {listing(ours.labels)}. They must be the same, in the same order."
+                )
+
+    def require_step(self, dt: float) -> None:
+        """Raise ModelError if the model is in discrete time, and its step is not `dt`."""
+        if self.dt and not math.isclose(self.dt, dt):
+            raise ModelError(f"The model already steps by dt = {self.dt:g}, not by {dt:g}.")
 
     @cached_property
     def p_layout(self) -> Layout:

@@ -8,23 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from octl.core.checks import checked_call, numbers, positive
-from octl.core.errors import ModelError, listing
+from octl.core.checks import checked_call, positive
+from octl.core.errors import ModelError
 from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.core.reachability import Reachability
 from octl.core.run import Runs
+from octl.core.simulation.arguments import (
+    Input,
+    choose_period,
+    default_period,
+    per_state,
+    read_initial,
+    read_plant,
+    run_length,
+    with_chosen_params,
+)
 from octl.core.simulation.callables import sampler
 from octl.core.simulation.march import March
 from octl.core.simulation.stepper import CREDIT, Stepper
 from octl.core.simulation.verdict import Verdict
-from octl.core.space import Space
-from octl.core.timescale import rates, rounded
-from octl.core.variables import Free
-from octl.native import Formula
-
-# A run with no end in sight is given this many of the model's natural lengths of time.
-_PATIENCE = 50
 
 
 @checked_call
@@ -76,18 +79,18 @@ def simulate(
     policy = getattr(policy, "policy", policy) if hasattr(policy, "seconds") else policy
     if dt and hasattr(policy, "held_for"):
         policy = policy.held_for(positive("dt", dt))
-    problem = _with_chosen_params(problem, policy)
+    problem = with_chosen_params(problem, policy)
     varied = isinstance(plant, Mapping)
-    plant, states = _plant(problem.model, plant), problem.model.states
-    starts = _starts(problem, initial)
-    acts = _Input("policy", policy, plant.controls, states)
-    pushes = _Input("disturbance", disturbance, plant.disturbances, states)
+    plant, states = read_plant(problem.model, plant), problem.model.states
+    starts = read_initial(problem, initial)
+    acts = Input("policy", policy, plant.controls, states)
+    pushes = Input("disturbance", disturbance, plant.disturbances, states)
 
     planned = getattr(policy, "horizon", None)
-    end, length, open_ended = _length(problem, plant, duration, planned)
-    default = _default_period(plant, length)
-    period = _period(problem, plant, policy, dt, default, acts, pushes, measurement_noise)
-    blur = _per_state(states, measurement_noise, "measurement_noise", 0)
+    end, length, open_ended = run_length(problem, plant, duration, planned)
+    default = default_period(plant, length)
+    period = choose_period(problem, plant, policy, dt, default, acts, pushes, measurement_noise)
+    blur = per_state(states, measurement_noise, "measurement_noise", 0)
     # Parameters are numbers given to the code, so a sweep over them builds one stepper.
     model = problem.model
     form = model if varied and plant.p_layout == model.p_layout else plant
@@ -99,7 +102,7 @@ def simulate(
     settings = np.zeros(stepper.settings.size)
     c = stepper.settings.of(settings)
     tolerance = getattr(policy, "tolerance", None) if tolerance is None else tolerance
-    c.tolerance[:] = _per_state(states, tolerance, "tolerance", 1e-7 * stepper.floor)
+    c.tolerance[:] = per_state(states, tolerance, "tolerance", 1e-7 * stepper.floor)
     c.relative[0], c.blur[:], c.end[0] = 1e-3 * (tolerance is None), blur, end
     c.p[:], c.plant_p[:], c.period[0] = problem.model.p, plant.p, period
     c.tick[0] = plant.dt or problem.model.dt or (default if plant.noise else math.inf)
@@ -132,6 +135,8 @@ def simulate(
 
 
 class _Joined:
+    """The runs of several verdicts, of `size` runs each, as one sequence."""
+
     def __init__(self, verdicts: list[Verdict], size: int) -> None:
         self.verdicts, self.size = verdicts, size
 
@@ -144,132 +149,7 @@ class _Joined:
         return self.verdicts[chosen // self.size][chosen % self.size]
 
 
-class _Input:
-    """A policy or a disturbance, as one of: a formula, a Python callable, a constant."""
-
-    def __init__(self, role: str, given: Any, space: Space, states: Space) -> None:
-        self.formula, self.python = None, None
-        self.constant = space.clip(np.zeros(space.size))
-        if isinstance(formula := getattr(given, "formula", None), Formula):
-            self.formula = formula
-            if (*formula.input_sizes, *formula.output_sizes) != (1, states.size, space.size):
-                raise ModelError(
-                    f"The {role}, {given!r}, must map {listing(states)} to {listing(space)}."
-                )
-        elif callable(given):
-            self.python = given
-        elif given is not None:
-            self.constant = numbers(f"The {role}", space.array(given, role), finite=True)
-
-
 @lru_cache(maxsize=4)
 def _stepper(thread: int, *arguments: Any) -> Stepper:
     # Keyed by thread, since a stepper's tables of random numbers are written to.
     return Stepper(*arguments)
-
-
-def _with_chosen_params(problem: Problem, policy: Any) -> Problem:
-    free = [name for name, value in problem.model.params.items() if isinstance(value, Free)]
-    chosen = {name: getattr(policy, "params", {}).get(name, Free()) for name in free}
-    if unset := [name for name, value in chosen.items() if isinstance(value, Free)]:
-        raise ModelError(
-            f"{listing(unset)} is Free, and a simulation needs its value. "
-            "Simulate problem.replace(params={...})."
-        )
-    return problem.replace(params=chosen) if free else problem
-
-
-def _plant(model: Model, plant: Any) -> Model:
-    if plant is None:
-        return model
-    plant = (
-        model.replace(params=plant)
-        if isinstance(plant, Mapping)
-        else getattr(plant, "model", plant)
-    )
-    if not isinstance(plant, Model):
-        raise ModelError(f"`plant` must be a Model or a dict of parameters, not {plant!r}.")
-    for ours, theirs in ((model.states, plant.states), (model.controls, plant.controls)):
-        if ours.labels != theirs.labels:
-            raise ModelError(
-                f"The plant's {ours.kind}s are {listing(theirs)}, but the problem's are "
-                f"{listing(ours)}. They must be the same, in the same order."
-            )
-    if plant.dt and model.dt and not math.isclose(plant.dt, model.dt):
-        raise ModelError(f"The plant steps by {plant.dt:g}, but the problem by {model.dt:g}.")
-    return plant
-
-
-def _starts(problem: Problem, initial: Any) -> np.ndarray:
-    if initial is None:
-        return problem.start
-    states = problem.model.states
-    if isinstance(initial, Mapping):
-        fixed = zip(states.labels, *problem.initial_box, strict=True)
-        initial = {**{name: lo for name, lo, hi in fixed if lo == hi}, **initial}
-    starts = numbers("`initial`", states.array(initial, "initial"), finite=True)
-    if starts.ndim > 2 or not starts.size:
-        raise ModelError(f"`initial` must be (states,) or (count, states), not {starts.shape}.")
-    return starts
-
-
-def _per_state(states: Space, given: Any, name: str, default: Any) -> np.ndarray:
-    values = np.zeros(states.size) + default
-    if isinstance(given, Mapping):
-        for key, value in given.items():
-            values[states.index(key)] = numbers(f"`{name}`", value)
-    elif given is not None:
-        given = numbers(f"`{name}`", given)
-        values[:] = states.array(given, name) if given.ndim else given
-    if (values < 0).any():
-        raise ModelError(f"`{name}` cannot be negative: {given!r}.")
-    return values
-
-
-def _length(
-    problem: Problem, plant: Model, duration: float | None, planned: float | None
-) -> tuple[float, float, bool]:
-    """When to stop at the latest, a natural length of time, and whether the first is a guess."""
-    horizon = problem.horizon
-    if duration is not None:
-        return (duration := positive("duration", duration)), duration, False
-    if not isinstance(horizon, Free) and horizon < math.inf:
-        return horizon, horizon, False
-    if planned:
-        return planned, planned, False
-    if isinstance(horizon, Free) and not problem.target and not problem.final:
-        raise ModelError(
-            "The horizon is Free, but no `target` or `final` says when to stop. Pass `duration`."
-        )
-    slow, rate, step = rates(plant).slow, problem.discount_rate, plant.dt or problem.model.dt
-    length = min(10 / slow if slow else math.inf, 2 / rate if rate else math.inf)
-    length = max(10.0 if length == math.inf else length, 20 * (step or 0))
-    if isinstance(horizon, Free) and horizon.hi < math.inf:
-        return horizon.hi, min(length, horizon.hi), False
-    return _PATIENCE * length, length, True
-
-
-def _default_period(plant: Model, length: float) -> float:
-    fast = rates(plant).fast
-    return rounded(min(length / 1000, max(0.02 / fast if fast else math.inf, length / 1e5)))
-
-
-def _period(
-    problem: Problem, plant: Model, policy: Any, dt: float | None, default: float,
-    acts: _Input, pushes: _Input, blur: Any,
-) -> float:  # fmt: skip
-    period = getattr(policy, "period", None) if dt is None else positive("dt", dt, zero=True)
-    if step := plant.dt or problem.model.dt:
-        if period and not math.isclose(period / step, round(period / step)):
-            raise ModelError(f"`dt` = {period:g} must be a multiple of the model's step, {step:g}.")
-        return period or step
-    if acts.python or pushes.python or blur is not None:
-        if dt == 0:
-            raise ModelError(
-                "Continuous feedback, dt=0, needs a traced policy and no measurement noise. "
-                "Wrap the function as octl.Policy(model, function), or pass a small `dt`."
-            )
-        return period or default
-    if period is None:
-        return default if acts.formula or pushes.formula else 0.0
-    return period

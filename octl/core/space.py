@@ -1,5 +1,6 @@
 """Named variables laid end to end in one vector."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from operator import itemgetter
@@ -192,14 +193,7 @@ class Space(Frozen, Mapping[str, Real | Angle]):
 
     @cached_property
     def _point_type(self) -> type:
-        def entry(point: np.ndarray, key: Any) -> Any:
-            return np.asarray(point)[self.index(key) if isinstance(key, str) else key]
-
-        def missing(point: np.ndarray, name: str) -> Any:
-            raise AttributeError(unknown(name, self.kind, self))
-
-        names = {name: property(itemgetter(name)) for name in self}
-        return type("Point", (np.ndarray,), names | {"__getitem__": entry, "__getattr__": missing})
+        return point_type(self.layout, self.kind)
 
     @cached_property
     def _ranges(self) -> np.ndarray:
@@ -232,6 +226,26 @@ def labels_of(layout: Layout) -> tuple[str, ...]:
         for name, shape in layout.items()
         for index in np.ndindex(shape)
     )
+
+
+def point_type(layout: Layout, kind: str) -> type:
+    """A view for a vector of numbers, whose parts have names as those of traced symbols do."""
+    places: dict[str, Any] = {label: i for i, label in enumerate(labels_of(layout))}
+    start = 0
+    for name, shape in layout.items():
+        end = start + math.prod(shape)
+        places[name], start = np.arange(start, end).reshape(shape) if shape else start, end
+
+    def entry(point: np.ndarray, key: Any) -> Any:
+        if isinstance(key, str) and key not in places:
+            raise ModelError(unknown(key, kind, layout))
+        return np.asarray(point)[places[key] if isinstance(key, str) else key]
+
+    def missing(point: np.ndarray, name: str) -> Any:
+        raise AttributeError(unknown(name, kind, layout))
+
+    names = {name: property(itemgetter(name)) for name in layout}
+    return type("Point", (np.ndarray,), names | {"__getitem__": entry, "__getattr__": missing})
 
 
 def check_name(kind: str, name: Any) -> None:

@@ -115,9 +115,8 @@ class Named(Symbolic):
     def __init__(self, value: Any, layout: Layout, kind: str) -> None:
         self._items, self._kind, self._parts, start = as_items(value).ravel(), kind, {}, 0
         for name, shape in layout.items():
-            self._parts[name] = self._items[start : (start := start + math.prod(shape))].reshape(
-                shape
-            )
+            end = start + math.prod(shape)
+            self._parts[name], start = self._items[start:end].reshape(shape), end
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

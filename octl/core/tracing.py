@@ -180,11 +180,8 @@ def _call(function: Any, signature: Signature, symbols: Mapping[str, ca.SX]) -> 
             if len(names) > len(usual):
                 raise ModelError(f"Name the casadi.Function's inputs from {listing(symbols)}.")
             names = usual[: len(names)]
-        return (
-            flat(results)
-            if len(results := function.call([symbols[n] for n in names])) > 1
-            else results[0]
-        )
+        results = function.call([symbols[name] for name in names])
+        return flat(results) if len(results) > 1 else results[0]
     if not callable(function):
         return function
     ordered, named = [], {}

@@ -50,15 +50,12 @@ class Trajectory(Frozen):
         self._set(t=t, x=x, u=u)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        states, controls = self.model.states, self.model.controls
-        for space, samples in ((states, self.x), (controls, self.u)):
-            if name in space.places:
-                return samples[:, space.places[name]]
-        raise ModelError(unknown(name, "state or control", [*states, *controls]))
+        space = self.model.space_of(name)
+        return (self.x if space is self.model.states else self.u)[:, space.places[name]]
 
     def __call__(self, t: Any) -> Any:
         """The state at t: (..., states) for times (...), or a named vector for a symbol."""
-        x = self._curves[0](t)
+        x = self.curves[0](t)
         return x if isinstance(x, np.ndarray) else Named(x, self.model.states.layout, "state")
 
     def __repr__(self) -> str:
@@ -67,13 +64,8 @@ class Trajectory(Frozen):
 
     def control(self, t: Any) -> Any:
         """The control at t: (..., controls) for times (...), or a named vector for a symbol."""
-        u = self._curves[1](t)
-        space = self.model.controls
-        return (
-            space.clip(u)
-            if isinstance(u, np.ndarray)
-            else Named(space.clip(u), space.layout, "control")
-        )
+        u = self.model.controls.clip(self.curves[1](t))
+        return u if isinstance(u, np.ndarray) else Named(u, self.model.controls.layout, "control")
 
     @cached_property
     def policy(self) -> Policy:
@@ -92,7 +84,7 @@ class Trajectory(Frozen):
         t, curves = self._fine_times(), []
         chosen = [names] if isinstance(names, str) else names
         for name in chosen or ():
-            self[name]
+            self.model.space_of(name)
         for space, values in ((self.model.states, self(t)), (self.model.controls, self.control(t))):
             for i, key in enumerate(space.labels):
                 if chosen is None or key in chosen or key.partition("[")[0] in chosen:
@@ -120,7 +112,8 @@ class Trajectory(Frozen):
         write_text(path, csv_text([header, *np.column_stack(columns).tolist()]))
 
     @cached_property
-    def _curves(self) -> tuple[Piecewise, Piecewise]:
+    def curves(self) -> tuple[Piecewise, Piecewise]:
+        """The states and the controls against time, before any clipping."""
         between = Piecewise.linear if self.model.dt is None else Piecewise.held
         return (
             self.state_curve or Piecewise.linear(self.t, self.x),

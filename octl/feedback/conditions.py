@@ -43,9 +43,10 @@ def check_step(model: Model, dt: float | None, horizon: Any) -> None:
     """Raise ModelError unless the model has controls and they can be held for `dt`."""
     if not model.controls:
         raise ModelError("The model has no controls, so there is no feedback to design.")
-    if dt and model.dt and not math.isclose(model.dt, dt):
-        raise ModelError(f"The model already steps by dt = {model.dt:g}, not by {dt:g}.")
-    if dt and (steps := horizon / dt) < math.inf and not math.isclose(steps, round(steps)):
+    if not dt:
+        return
+    model.require_step(dt)
+    if (steps := horizon / dt) < math.inf and not math.isclose(steps, round(steps)):
         raise ModelError(
             f"The horizon, {horizon:g}, is {steps:g} steps of dt = {dt:g}, but must be a whole "
             "number of them. Change one of the two."
@@ -64,8 +65,9 @@ def path_rows(problem: Problem, s: Symbols) -> list[Row]:
 
 
 def end_rows(problem: Problem, s: Symbols, x0: ca.SX, final: ca.SX) -> list[Row]:
-    """What must hold at the end alone. `final` holds its lower limits, then its upper ones."""
-    states, rows = problem.model.states, []
+    """The path's rows on states, then the end's own. `final` is as `final_limits` gives it."""
+    states = problem.model.states
+    rows = [row for row in path_rows(problem, s) if not row.on_control]
     for i, (name, lo, hi) in enumerate(zip(states.labels, *problem.final_box, strict=True)):
         if np.isfinite(lo):
             rows.append(Row(final[i] - s.x[i], bool(lo == hi), f"the final {name}", final=True))

@@ -137,11 +137,8 @@ class Controller:
 
     def _so_far(self, x: np.ndarray, t: float) -> Trajectory:
         model = self.problem.model
-        u = [plan.u[0] for plan in self.plans] or [
-            model.controls.clip(np.zeros(model.controls.size))
-        ]
+        u = [plan.u[0] for plan in self.plans]
+        u.append(u[-1] if u else model.controls.clip(np.zeros(model.controls.size)))
         times = [*(plan.t[0] for plan in self.plans), t]
         states = [*(plan.x[0] for plan in self.plans), x]
-        return Trajectory(
-            model, np.array(times), np.array(states), np.array([*u, u[-1]])[: len(times)]
-        )
+        return Trajectory(model, np.array(times), np.array(states), np.array(u))

@@ -8,10 +8,11 @@ import casadi as ca
 import numpy as np
 
 from octl.core.checks import numbers
-from octl.core.errors import ModelError, SolveError, unknown
+from octl.core.errors import ModelError, SolveError
 from octl.core.frozen import Frozen
 from octl.core.model import Model
 from octl.core.problem import Problem
+from octl.feedback.roots import newton, other_guesses, unmet, with_jacobian, within_bounds
 
 
 class Equilibrium(Frozen):
@@ -47,12 +48,12 @@ def equilibrium(
     z, free = np.where(np.isnan(pinned), np.nan_to_num(z), pinned), np.isnan(pinned)
     motion, n = _motion(model, t), model.states.size
     found = newton(motion, z, free)
-    if _moving(motion, found, 1e-9).any():  # The guess may be a point of symmetry.
+    if unmet(motion, found, 1e-9).any():  # The guess may be a point of symmetry.
         other = newton(motion, z + 0.1 * free * np.cos(np.arange(len(z))), free)
-        found = found if _moving(motion, other, 1e-9).any() else other
+        found = found if unmet(motion, other, 1e-9).any() else other
     if free.any() and unrest(model, found[:n], found[n:], t, 1e-9):
-        for seed in (found, *_scattered(z, free, lo, hi)):
-            inside = _within_bounds(motion, newton(motion, seed, free), free, lo, hi)
+        for seed in (found, *other_guesses(z, free, lo, hi)):
+            inside = within_bounds(motion, newton(motion, seed, free), free, lo, hi)
             if not unrest(model, inside[:n], inside[n:], t, 1e-9):
                 found = inside
                 break
@@ -66,10 +67,10 @@ def equilibrium(
 def operating_point(model: Model, about: Any, control: Any, t: Any) -> tuple[Any, Any]:
     """(x, u) as given, with what is missing chosen to bring the model nearest rest."""
     z, n = _read(model, about), model.states.size
-    if control is not None:
-        z[n:] = _read(model, control)[n:] if isinstance(control, Mapping) else _one(
-            model.controls.array(control, "control")
-        )  # fmt: skip
+    if isinstance(control, Mapping):
+        z[n:] = _read(model, control)[n:]
+    elif control is not None:
+        z[n:] = _one(model.controls.array(control, "control"))
     try:
         found = equilibrium(model, dict(_named(model, z)), t=t)
     except SolveError as error:
@@ -80,7 +81,7 @@ def operating_point(model: Model, about: Any, control: Any, t: Any) -> tuple[Any
 def unrest(model: Model, x: np.ndarray, u: np.ndarray, t: float, tol: float = 1e-5) -> str:
     """Why (x, u) is no equilibrium, or ""."""
     z, motion, at = np.concatenate([x, u]), _motion(model, t), describe(model, x, u)
-    if (moving := _moving(motion, z, tol)).any():
+    if (moving := unmet(motion, z, tol)).any():
         rates = motion(z)[0].full().ravel()
         i = np.argmax(np.where(moving, np.nan_to_num(np.abs(rates), nan=np.inf), 0))
         pace = "a second" if model.dt is None else "a step"
@@ -105,8 +106,8 @@ def cheapest_equilibrium(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     else:
         gain, motion = np.exp(-problem.discount_rate * model.dt) * f - s.x, f - s.x
     conditions = ca.vertcat(ca.gradient(cost + ca.dot(costate, gain), z), motion)
-    steady = _with_jacobian(conditions, ca.vertcat(z, costate))
-    downhill, price = _with_jacobian(ca.gradient(cost, z), z), ca.Function("cost", [z], [cost])
+    steady = with_jacobian(conditions, ca.vertcat(z, costate))
+    downhill, price = with_jacobian(ca.gradient(cost, z), z), ca.Function("cost", [z], [cost])
     angles = np.flatnonzero(model.states.periodic)[:4]
     found: list[tuple[float, int, np.ndarray, np.ndarray]] = []
     for turned in itertools.product((0.0, np.pi), repeat=len(angles)):
@@ -114,7 +115,7 @@ def cheapest_equilibrium(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
         seed[angles] = turned
         point = newton(steady, np.concatenate([newton(downhill, seed), np.zeros(n)]))
         x, u = point[:n], point[n:-n]
-        if not _moving(steady, point, 1e-9).any() and not unrest(model, x, u, 0.0):
+        if not unmet(steady, point, 1e-9).any() and not unrest(model, x, u, 0.0):
             found.append((round(float(price(point[:-n])), 12), len(found), x, u))
     if not found:
         raise ModelError(
@@ -122,25 +123,6 @@ def cheapest_equilibrium(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
             "hold the model, with LQR(about=...)."
         )
     return min(found)[2:]
-
-
-def newton(function: ca.Function, z: np.ndarray, free: Any = slice(None)) -> np.ndarray:
-    """A root of `function`, which gives (residual, Jacobian), else a least residual, near z."""
-    residual, slope = (value.full() for value in function(z))
-    for _ in range(100):
-        if not np.isfinite(residual).all() or not residual.any():
-            break
-        step = np.zeros_like(z)
-        slope = np.nan_to_num(slope[:, free], posinf=0, neginf=0)
-        step[free] = -np.linalg.lstsq(slope, residual, 1e-13)[0].ravel()
-        for length in 0.5 ** np.arange(20):
-            trial = [value.full() for value in function(z + length * step)]
-            if np.linalg.norm(trial[0]) < (1 - 1e-4 * length) * np.linalg.norm(residual):
-                z, (residual, slope) = z + length * step, trial
-                break
-        else:
-            break
-    return z
 
 
 def model_of(given: Any) -> Model:
@@ -154,46 +136,11 @@ def describe(model: Model, x: np.ndarray, u: np.ndarray) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _with_jacobian(residual: ca.SX, z: ca.SX) -> ca.Function:
-    return ca.Function("residual", [z], [residual, ca.jacobian(residual, z)])
-
-
 def _motion(model: Model, t: float) -> ca.Function:
     s = model.symbols()
     f = model.dynamics(t, s.x, s.u, model.p, model.calm)
     motion = f if model.dt is None else model.states.difference(f, s.x)
-    return _with_jacobian(motion, ca.vertcat(s.x, s.u))
-
-
-def _moving(function: ca.Function, z: np.ndarray, tol: float) -> np.ndarray:
-    """Which residuals are more than an error of `tol` in z would explain."""
-    residual, slope = (np.abs(value.full()) for value in function(z))
-    explained = np.nan_to_num(slope, posinf=0) @ np.maximum(np.abs(z), 1)
-    return ~(residual.ravel() <= tol * explained + 1e-14)
-
-
-def _scattered(z: np.ndarray, free: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
-    """Other guesses, on either side of z and ever further from it, within the bounds."""
-    offsets = np.random.default_rng(0).uniform(0.5, 1, (4, len(z))) * np.logspace(-1, 2, 4)[:, None]
-    seeds = z + free * np.stack([offsets, -offsets], axis=1).reshape(-1, len(z))
-    return np.where(free, np.clip(seeds, lo, hi), z)
-
-
-def _within_bounds(
-    motion: ca.Function, z: np.ndarray, free: np.ndarray, lo: np.ndarray, hi: np.ndarray
-) -> np.ndarray:
-    from scipy.optimize import least_squares
-
-    z, free = np.where(free, np.clip(z, lo, hi), z), free & (lo < hi)
-
-    def residual(values: np.ndarray) -> np.ndarray:
-        z[free] = values
-        return np.nan_to_num(motion(z)[0].full().ravel(), nan=1e100)
-
-    tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
-    with np.errstate(all="ignore"):
-        residual(least_squares(residual, z[free], bounds=(lo[free], hi[free]), **tight).x)
-    return z
+    return with_jacobian(motion, ca.vertcat(s.x, s.u))
 
 
 def _bounds(model: Model) -> tuple[np.ndarray, np.ndarray]:
@@ -203,11 +150,9 @@ def _bounds(model: Model) -> tuple[np.ndarray, np.ndarray]:
 
 def _place(model: Model, name: str) -> Any:
     """Where a state or control lies in (x, u)."""
-    states, controls = model.states, model.controls
-    for space, offset in ((states, 0), (controls, states.size)):
-        if name in space.places:
-            return offset + np.arange(space.size)[space.places[name]]
-    raise ModelError(unknown(name, "state or control", [*states, *controls]))
+    space = model.space_of(name)
+    offset = 0 if space is model.states else model.states.size
+    return offset + np.arange(space.size)[space.places[name]]
 
 
 def _named(model: Model, z: np.ndarray) -> Iterator[tuple[str, float]]:

@@ -53,9 +53,7 @@ class Expansion:
         discount = ca.exp(-rate * (s.t - t0)) if problem.discount_rate else 1
         f, running = model.dynamics(*s), discount * problem.running_cost(*s)
         terminal = discount * problem.terminal_cost(s.t, s.x, x0, s.p)
-        self.path = path_rows(problem, s)
-        self.end = [row for row in self.path if not row.on_control]
-        self.end += end_rows(problem, s, x0, final)
+        self.path, self.end = path_rows(problem, s), end_rows(problem, s, x0, final)
 
         jacobian, (hessian, gradient) = ca.jacobian(f, z), ca.hessian(running, z)
         padded = ca.vertcat(f, ca.SX(s.u.numel(), 1))

@@ -37,8 +37,7 @@ class Fallback:
         s = model.symbols()._replace(d=ca.SX(model.calm))
         x0, limits = ca.SX.sym("x0", n), ca.SX.sym("final", 2 * n)
         with keeping_tables():
-            path = path_rows(problem, s)
-            end = [row for row in path if not row.on_control] + end_rows(problem, s, x0, limits)
+            path, end = path_rows(problem, s), end_rows(problem, s, x0, limits)
             running = ca.vertcat(
                 stepped.running_cost(*s), stepped.model.dynamics(*s), stacked(path)
             )
@@ -52,10 +51,8 @@ class Fallback:
         x, u = ca.MX.sym("x", n, steps), ca.MX.sym("u", m, steps)
         over, under = ca.MX.sym("over", len(self.rows)), ca.MX.sym("under", len(self.rows))
         start, prices = ca.MX.sym("start", n), ca.MX.sym("prices", len(self.rows))
-        along, at_end = (
-            ca.MX.sym("along", stage.numel_in(1), steps),
-            ca.MX.sym("end", last.numel_in(1)),
-        )
+        along = ca.MX.sym("along", stage.numel_in(1), steps)
+        at_end = ca.MX.sym("end", last.numel_in(1))
         weights = ca.MX.sym("weights", steps + 1)
         stages = stage.map(steps)(ca.vertcat(ca.horzcat(start, x[:, :-1]), u), along)
         ending = last(x[:, -1], at_end)

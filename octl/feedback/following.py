@@ -21,13 +21,11 @@ def follow(
 ) -> tuple[Piecewise, ...]:
     """x̄, ū, K and P against time. If `path` ends at rest, they go on to hold it there."""
     model, n = problem.model, problem.model.states.size
-    for ours, theirs in ((model.states, path.model.states), (model.controls, path.model.controls)):
-        if ours.labels != theirs.labels:
-            raise ModelError(f"`about` has the {ours.kind}s {theirs!r}, but the model {ours!r}.")
+    model.require_variables_of(path.model, "trajectory")
     start, end = float(path.t[0]), float(path.t[-1])
     if not start < end:
         raise ModelError("`about` is a trajectory of no duration. Pass its state instead.")
-    states, controls = path._curves
+    states, controls = path.curves
     travel = np.ptp(path.x, axis=0)
     Q, R = _weights(problem, path, Q, R, Qf is not None)
     local = Approximation(problem, states, controls, Q, R, convex=True)
@@ -80,7 +78,7 @@ def _weights(problem: Problem, path: Trajectory, Q: Any, R: Any, ends: bool) -> 
     A cost of time or of effort alone chose the trajectory, but says nothing of following it.
     """
     model, n = problem.model, problem.model.states.size
-    local = Approximation(problem, *path._curves, Q, R, convex=True)
+    local = Approximation(problem, *path.curves, Q, R, convex=True)
     samples = [local.at(t) for t in np.linspace(path.t[0], path.t[-1], 9)]
     weights = np.array([deviations(F, W)[1] for F, W, *_ in samples])
     lo, hi = model.controls.span

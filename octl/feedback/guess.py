@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from octl.core.checks import numbers
-from octl.core.errors import ModelError, unknown
+from octl.core.errors import ModelError
 from octl.core.problem import Problem
 from octl.core.simulate import simulate
 from octl.core.trajectory import Trajectory
@@ -31,15 +31,12 @@ def read_guess(
     if not isinstance(guess, Trajectory) and callable(policy := getattr(guess, "policy", guess)):
         guess = simulate(problem, policy, initial=start, duration=times[-1], dt=dt)
     if isinstance(guess, Trajectory):
-        for ours, theirs in ((states, guess.model.states), (controls, guess.model.controls)):
-            if ours.labels != theirs.labels:
-                raise ModelError(f"`guess` has {ours.kind}s {theirs!r}, but the model {ours!r}.")
+        problem.model.require_variables_of(guess.model, "guess")
         return guess(times), guess.control(times[:-1] + dt / 2), True
     if isinstance(guess, Mapping):
         for name, values in guess.items():
-            space, table = (states, x) if name in states.places else (controls, u)
-            if name not in space.places:
-                raise ModelError(unknown(name, "state or control", [*states, *controls]))
+            space = problem.model.space_of(name)
+            table = x if space is states else u
             columns = np.atleast_1d(np.arange(space.size)[space.places[name]])
             table[:, columns] = _spread(f"The guess for `{name}`", values, len(table), len(columns))
         return x, controls.clip(u), any(name in states.places for name in guess)

@@ -8,6 +8,7 @@ import numpy as np
 from octl.core.discretize import discretize
 from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
+from octl.core.simulation.arguments import read_plant
 from octl.core.space import Space
 from octl.feedback.approximation import is_polynomial, weakest
 from octl.feedback.conditions import path_rows, stacked
@@ -79,8 +80,7 @@ def level_set(solution: LQRSolution, *, plant: Any = None) -> LevelSet:
     if not isinstance(solution, LQRSolution) or solution.times is not None:
         raise ModelError("A level set needs the solution of LQR for an infinite horizon.")
     problem, period = solution.problem, solution.period
-    model = problem.model.replace(params=plant) if isinstance(plant, dict) else plant
-    model = problem.model if plant is None else getattr(model, "model", model)
+    model = read_plant(problem.model, plant)
     states, controls, K = model.states, model.controls, solution.gain
     centre, rest = solution.states(0.0), solution.controls(0.0)
     P = _lyapunov_matrix(solution.closed_loop(model), solution.riccati, bool(period))

@@ -156,10 +156,8 @@ class Planner:
 
     def _solved(self, descent: Descent, model: Model, times: np.ndarray) -> tuple[Descent, str]:
         """Iterate to a minimum, from IPOPT's answer if iLQR alone makes no headway."""
-        limit, convex = (
-            min(len(descent.history) + _PATIENCE, self.iterations),
-            self.expansion.convex,
-        )
+        limit = min(len(descent.history) + _PATIENCE, self.iterations)
+        convex = self.expansion.convex
         failure = descent.solve(self.tol, limit, convex)
         if len(descent.history) < limit or not failure or limit == self.iterations:
             return descent, failure
@@ -244,8 +242,10 @@ class Planner:
         stepping = self._stepping(model, shared, old.reach, self.substeps or old.substeps)
         descent = Descent(stepping, limits, self._given, start, x, u)
         if len(limits):
+            # The new plan checks once a step, so each step's old checks pool their multipliers.
             along = len(old.terms) - len(self.expansion.end)
-            checked = old.terms[:along].reshape(count, along // (count * rows or 1) or 1, rows, 5)
+            checks = along // (count * rows) if rows else 1
+            checked = old.terms[:along].reshape(count, checks, rows, 5)
             moved = checked[held, 0]
             moved[..., MULTIPLIER] = checked[held, ..., MULTIPLIER].sum(axis=1)
             kept, terms = np.concatenate([moved.reshape(-1, 5), old.terms[along:]]), descent.terms

@@ -1,4 +1,4 @@
-"""Regions of attraction: by simulation for any policy, and as a level set for an LQR."""
+"""Regions of attraction of any policy, by simulation."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -119,7 +119,13 @@ def region_of_attraction(
 
     target = problem.target if arrives else None
     judged = problem.replace(
-        horizon=duration, running_cost=0, target=target, integrals=(), **_NO_END
+        horizon=duration,
+        running_cost=0,
+        terminal_cost=0,
+        target=target,
+        final=None,
+        boundary=None,
+        integrals=(),
     )
     settings = {"plant": plant, "dt": dt, "paths": False, "rng": np.random.default_rng(rng)}
     final, ended, ok = _outcomes(judged, policy, flat, settings)
@@ -133,9 +139,6 @@ def region_of_attraction(
     if stationary and dt in (None, policy.period):
         inner = level_set(policy, plant=plant)
     return Region(states, points, ok.reshape(points.shape[:-1]), "converges in simulation", inner)
-
-
-_NO_END = {"terminal_cost": 0, "final": None, "boundary": None}
 
 
 def _outcomes(problem: Problem, policy: Any, starts: np.ndarray, settings: Any) -> list[np.ndarray]:

@@ -15,9 +15,7 @@ from .complexity import samples_needed as samples_needed
 from .counterexamples import baird as baird
 from .counterexamples import tsitsiklis_van_roy as tsitsiklis_van_roy
 from .guarantees import Errors as Errors
-from .guarantees import ExpectedTD as ExpectedTD
 from .guarantees import errors as errors
-from .guarantees import expected_td as expected_td
 from .guarantees import regret as regret
 from .guarantees import safe_actions as safe_actions
 from .history import Checkpoint as Checkpoint
@@ -29,6 +27,8 @@ from .model_based import GaussianProcess as GaussianProcess
 from .model_based import ModelBased as ModelBased
 from .model_based import Neural as Neural
 from .model_based import Polynomial as Polynomial
+from .stability import ExpectedTD as ExpectedTD
+from .stability import expected_td as expected_td
 from .tabular.counting import UCBVI as UCBVI
 from .tabular.counting import CountedModel as CountedModel
 from .tabular.counting import DynaQ as DynaQ

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from octl.core.checks import positive, whole
+from octl.core.checks import positive, tail_of, whole
 from octl.core.errors import ModelError, SolveError
 from octl.core.features import Feature
 from octl.core.frozen import Frozen
@@ -47,13 +47,10 @@ class SampleComplexity(Frozen):
         """
         from scipy.stats import binom
 
-        if not 0 < confidence < 1:
-            raise ModelError(f"`confidence` must lie between 0 and 1, but is {confidence!r}.")
         ranked = np.r_[0, np.sort(self.needed), np.inf]
-        k = int(binom.ppf((1 - confidence) / 2, len(self.needed), 0.5))
-        return float(self.samples.max(where=self.samples < ranked[k], initial=0)), float(
-            ranked[-1 - k]
-        )
+        k = int(binom.ppf(tail_of(confidence), len(self.needed), 0.5))
+        before = self.samples.max(where=self.samples < ranked[k], initial=0)
+        return float(before), float(ranked[-1 - k])
 
     def __repr__(self) -> str:
         (lo, hi), arrived = self.interval(), np.isfinite(self.needed).sum()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octl.core.checks import numbers, positive, whole
+from octl.core.checks import fraction, numbers, positive, whole
 from octl.core.errors import ModelError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.grid import Grid
@@ -20,6 +20,7 @@ SAMPLED = frozenset(
     for name in """PROBLEM ENVIRONMENT FINITE_HORIZON INFINITE_HORIZON FREE_HORIZON DISCRETE_TIME
     NOISE CONTROL_BOUNDS STATE_BOUNDS STATE_CONSTRAINTS FINAL_ARRIVAL TARGET""".split()
 )
+STATIONARY = (SAMPLED | {Feature.MDP}) - {Feature.FINITE_HORIZON}
 
 
 class Explorer(Learner):
@@ -132,13 +133,6 @@ def level_for(earned: float, samples: int, discount: float, steps: int) -> float
     """
     useful = earned > 0 and discount < 1 and samples <= steps / 10
     return float(earned / samples / (1 - discount)) if useful else 0.0
-
-
-def fraction(name: str, value: Any, *, zero: bool = False) -> float:
-    """`value` as a float in (0, 1], or with `zero`, in [0, 1]."""
-    if (number := positive(name, value, zero=zero)) > 1:
-        raise ModelError(f"`{name}` must be at most 1, but is {value!r}.")
-    return number
 
 
 def schedule(epsilon: Any) -> tuple[float, float]:

@@ -4,12 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from octl.core.checks import numbers, positive, whole
+from octl.core.checks import numbers
 from octl.core.errors import ModelError, UnsupportedError
 from octl.core.frozen import Frozen
 from octl.core.method import Solution, solve
-from octl.learn.approximate.features import feature_matrix
-from octl.learn.approximate.temporal import starting_weights
 from octl.learn.tabular.method import state_mask
 from octl.mdp.model import MDP
 from octl.mdp.parts import backup, evaluate, greedy, q_values
@@ -58,16 +56,14 @@ class Errors(Frozen):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The size of each error, state by state."""
-        from octl.plot.learning import by_state
+        from octl.plot.learning import sizes
 
         curves = {
             "Bellman error": self.residuals,
             "value error": self.gaps,
             "policy loss": self.losses,
         }
-        return by_state(
-            {k: np.abs(v).reshape(len(v), -1).max(axis=1) for k, v in curves.items()}, ax
-        )
+        return sizes({k: np.abs(v).reshape(len(v), -1).max(axis=1) for k, v in curves.items()}, ax)
 
 
 def errors(mdp: MDP, estimate: Any, policy: Any = None) -> Errors:
@@ -102,9 +98,8 @@ def regret(mdp: MDP, solution: Any) -> tuple[np.ndarray, np.ndarray]:
     With a horizon, its expectation is that of Σ (V* − return) over the episodes, and it has far
     less noise. For a table of over 100,000 entries, only the end is given.
     """
-    if (final := getattr(solution, "visits", None)) is None or final.shape[
-        -2:
-    ] != mdp.allowed.shape:
+    final = getattr(solution, "visits", None)
+    if final is None or final.shape[-2:] != mdp.allowed.shape:
         raise ModelError(
             f"Regret needs a tabular learner's solution of this MDP, not {solution!r}."
         )
@@ -132,56 +127,8 @@ def safe_actions(mdp: MDP, unsafe: Any) -> np.ndarray:
     return safe
 
 
-class ExpectedTD(Frozen):
-    """The mean motion of linear TD(0): w ← w + α (`matrix` w + `offset`)."""
-
-    matrix: np.ndarray
-    offset: np.ndarray
-
-    @property
-    def eigenvalues(self) -> np.ndarray:
-        """Those of `matrix`, with the largest real part first."""
-        return np.real_if_close(np.sort_complex(np.linalg.eigvals(self.matrix))[::-1], 1e6)
-
-    @property
-    def stable(self) -> bool:
-        """Whether no weights grow exponentially, given a small enough α."""
-        return bool(self.eigenvalues[0].real <= 1e-10 * np.abs(self.matrix).max())
-
-    @property
-    def fixed_point(self) -> np.ndarray:
-        """The shortest weights at rest. Unless `stable`, TD does not reach them."""
-        return np.linalg.lstsq(self.matrix, -self.offset)[0]
-
-    def iterate(self, initial: Any, step_size: float, sweeps: int) -> np.ndarray:
-        """The weights at the start and after each sweep, (sweeps + 1, features)."""
-        path = np.empty((whole("sweeps", sweeps) + 1, len(self.offset)))
-        path[:1].T[:] = starting_weights(initial, (len(self.offset), 1))
-        step_size = positive("step_size", step_size)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for k in range(len(path) - 1):
-                path[k + 1] = path[k] + step_size * (self.matrix @ path[k] + self.offset)
-        return path
-
-
-def expected_td(mdp: MDP, features: Any, policy: Any, distribution: Any = None) -> ExpectedTD:
-    """Φᵀ D (R + γ P Φ w − Φ w) under `policy`, with states updated as often as `distribution` says.
-
-    `features` is Φ, (S, features). D is uniform by default, and is scaled to sum to 1. TD is
-    stable if it is the policy's own distribution, and otherwise need not be.
-    """
-    _require_mdp(mdp, endless=True)
-    phi = feature_matrix(features, mdp.n_states)
-    weights = numbers("`distribution`", np.ones(len(phi)) if distribution is None else distribution)
-    if weights.shape != (len(phi),) or weights.min() < 0 or not weights[~mdp.terminal].any():
-        raise ModelError(f"`distribution` must give a weight to each of the {len(phi)} states.")
-    weights = weights * ~mdp.terminal
-    weighted, rewards = phi.T * weights / weights.sum(), backup(mdp, 0, policy)
-    ahead = np.column_stack([backup(mdp, column, policy) - rewards for column in phi.T])
-    return ExpectedTD(weighted @ (ahead - phi), weighted @ rewards)
-
-
-def _require_mdp(mdp: MDP, endless: bool) -> None:
+def require_mdp(mdp: MDP, endless: bool) -> None:
+    """Raise UnsupportedError unless `mdp` is one, and if `endless`, has no horizon."""
     if not isinstance(mdp, MDP):
         raise UnsupportedError(
             f"The truth is known exactly only for an MDP, not for {mdp!r}. Use octl.to_mdp or "
@@ -192,7 +139,7 @@ def _require_mdp(mdp: MDP, endless: bool) -> None:
 
 
 def _optimum(mdp: MDP, endless: bool = False) -> Plan:
-    _require_mdp(mdp, endless)
+    require_mdp(mdp, endless)
     return solve(mdp, default_planner(mdp))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from octl.native.ir import TYPES, Module, Writer
-from octl.native.lower import lower
+from octl.native.lower import lower, lower_body
 from octl.native.tape import Tape
 
 MAX_AXES = 64
@@ -20,10 +20,7 @@ class Stream(NamedTuple):
 def point(tape: Tape) -> str:
     """IR for `void main(double* inputs, double* outputs, int64* slots)`."""
     w = Writer(Module(lanes=1))
-    results = lower(w, tape, lambda i: w.load(w.vector(), "%in", i), "%slots", False)
-    for j, value in enumerate(results):
-        w.store(w.vector(), value, "%out", j)
-    w.do("ret void")
+    lower_body(w, tape, relaxed=False)
     w.define("main", "void", "ptr %in, ptr %out, ptr %slots", linkage="")
     return w.module.text()
 

@@ -43,10 +43,9 @@ def outcomes(
     futures: dict[Future[bytes], int] = {}
     try:
         for i, item in enumerate(items):
+            payload = cloudpickle.dumps((function, i, item))
             # The token keeps Dask from merging equal calls.
-            futures[
-                executor.submit(_remote, cloudpickle.dumps((function, i, item)), uuid4().hex)
-            ] = i
+            futures[executor.submit(_remote, payload, uuid4().hex)] = i
         for future in as_completed(futures):
             attempt = _attempt(
                 lambda done: cloudpickle.loads(done.result()), futures[future], future

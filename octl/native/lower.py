@@ -29,6 +29,14 @@ def lower(
     return _Lowering(writer, tape, slots, relaxed).run(read)
 
 
+def lower_body(w: Writer, tape: Tape, relaxed: bool) -> None:
+    """The tape as the whole body of a function of the pointers `%in`, `%out` and `%slots`."""
+    results = lower(w, tape, lambda i: w.load(w.vector(), "%in", i), "%slots", relaxed)
+    for j, value in enumerate(results):
+        w.store(w.vector(), value, "%out", j)
+    w.do("ret void")
+
+
 class _Lowering:
     def __init__(self, writer: Writer, tape: Tape, slots: str, relaxed: bool) -> None:
         self.w, self.tape, self.slots, self.relaxed = writer, tape, slots, relaxed
@@ -141,10 +149,7 @@ class _Lowering:
 
     def define_routine(self, tape: Tape) -> str:
         w = Writer(self.w.module, self.w.real)
-        results = lower(w, tape, lambda i: w.load(w.vector(), "%in", i), "%slots", self.relaxed)
-        for j, value in enumerate(results):
-            w.store(w.vector(), value, "%out", j)
-        w.do("ret void")
+        lower_body(w, tape, self.relaxed)
         name = f"routine{len(w.module.parts)}"
         w.define(name, "void", "ptr noalias %in, ptr noalias %out, ptr %slots")
         return name

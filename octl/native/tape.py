@@ -112,14 +112,7 @@ class Tape:
 
     def signature(self) -> tuple[Any, ...]:
         """All that the machine code depends on: not the tables' contents."""
-        callees = tuple(
-            c.signature()
-            if isinstance(c, Tape)
-            else (c.data.dtype.char, c.data.shape[1])
-            if isinstance(c, Table)
-            else (c.nnz_in(), c.nnz_out())
-            for c in self.callees
-        )
+        callees = tuple(map(_signature, self.callees))
         return sum(self.input_sizes), self.instructions, self.results, callees
 
     def externals(self) -> list["Table | ca.Function"]:
@@ -133,6 +126,12 @@ class Tape:
             for c in self.callees
         ]
         return sum(costs[i[1]] if i[0] == "call" else 1 for i in self.instructions)
+
+
+def _signature(callee: "Table | Tape | ca.Function") -> tuple[Any, ...]:
+    if isinstance(callee, Table):
+        return callee.data.dtype.char, callee.data.shape[1]
+    return callee.signature() if isinstance(callee, Tape) else (callee.nnz_in(), callee.nnz_out())
 
 
 def _read_callee(function: ca.Function) -> "Table | Tape | ca.Function":

@@ -64,7 +64,7 @@ def guide(x: np.ndarray, y: np.ndarray, ax: "Axes", label: str) -> "Axes":
     return _with_legend(ax, label)
 
 
-def by_state(curves: Mapping[str, np.ndarray], ax: "Axes | None" = None) -> "Axes":
+def sizes(curves: Mapping[str, np.ndarray], ax: "Axes | None" = None) -> "Axes":
     """Sizes against the state's number, on a scale that shows both zero and orders of magnitude."""
     ax = axes(ax)
     for label, values in curves.items():

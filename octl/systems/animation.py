@@ -13,6 +13,7 @@ import numpy as np
 from octl.core.checks import positive, require_memory, whole
 from octl.core.drawing import Sketch, draw_instant
 from octl.core.errors import ModelError
+from octl.core.files import replacing
 from octl.core.frozen import Frozen
 from octl.core.progress import progress
 from octl.core.trajectory import Trajectory
@@ -31,7 +32,8 @@ class Animation(Frozen):
     seconds: float
 
     def save(self, path: str | PathLike[str]) -> None:
-        _gif_path(path).write_bytes(self.gif)
+        with replacing(_gif_path(path)) as file:
+            file.write(self.gif)
 
     def _repr_html_(self) -> str:
         data = base64.b64encode(self.gif).decode()

@@ -180,3 +180,18 @@ def test_a_race_prints_plots_and_saves(tmp_path):
 def test_mistakes_are_named(call, message):
     with pytest.raises(octl.ModelError, match=message):
         call()
+
+
+def test_thompson_draws_from_the_conjugate_normal_posterior():
+    # With a prior N(2, 2²), the first pull is of either arm, and the second depends on its reward.
+    arms, runs = bandits.Gaussian([0, -1], sd=2), 40_000
+    result = bandits.play(arms, bandits.Thompson((2, 2)), steps=2, runs=runs, rng=0)
+    # The pulled arm's draw less the other's has mean (μ − 2)/2 and variance 1 + 2 + 4.
+    again = stats.norm.cdf((arms.means - 2) / 2 / np.sqrt(7)).mean()
+    assert np.mean(result.counts.max(axis=1) == 2) == pytest.approx(again, abs=2 / np.sqrt(runs))
+
+
+def test_the_interval_is_students():
+    result = bandits.play(TWO, bandits.UCB1(), steps=50, runs=8, rng=0)
+    expected = stats.ttest_1samp(result.final, 0).confidence_interval(0.9)
+    assert np.array(result.interval(0.9))[:, -1] == pytest.approx(expected)

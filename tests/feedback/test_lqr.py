@@ -190,3 +190,16 @@ def test_a_solution_survives_saving(tmp_path):
     octl.save(solution, tmp_path / "lqr.octl")
     loaded = octl.load(tmp_path / "lqr.octl")
     assert loaded.policy([0.1, 0], 0.5) == solution.policy([0.1, 0], 0.5)
+
+
+def test_noise_at_each_step_adds_its_closed_form_cost():
+    # x⁺ = x + u + w. From the end, P is 0, 1 and 3/2, and each step's noise costs σ² P.
+    noisy = linear([[1]], [[1]], [[1]], [[1]], dt=1, noise=0.5, horizon=3, initial=[0])
+    assert solve(noisy, LQR()).cost == pytest.approx(0.25 * (1 + 1.5))
+    fading = solve(noisy.replace(horizon=2, discount_rate=np.log(2)), LQR())
+    assert fading.cost == pytest.approx(0.25 / 2)
+
+
+def test_the_cost_of_noise_under_a_short_hold_nears_that_of_continuous_feedback():
+    noisy = linear([[0]], [[1]], [[1]], [[1]], noise=0.5, discount_rate=1)
+    assert solve(noisy, LQR(dt=1e-3)).value([0]) == pytest.approx((np.sqrt(5) - 1) / 8, rel=2e-3)

@@ -68,3 +68,10 @@ def test_another_plant_gets_a_level_set_of_its_own_or_none():
     assert region.inside[within].all()
     # The discount leaves the gain on the angle at 10.55, too weak for this gravity.
     assert level_set(solution, plant={"g": 12}).level == 0
+
+
+def test_the_curve_that_is_drawn_is_the_edge_of_the_level_set():
+    inner = level_set(regulator(slider(a=Real(-1, 1)))[1])
+    curve = inner.plot().lines[0].get_xydata()
+    assert inner.contains(0.999 * curve).all()
+    assert not inner.contains(1.001 * curve).any()

@@ -125,3 +125,16 @@ def test_safe_actions_keep_a_learner_off_the_ice_holes():
     assert careful.history.violations[-1] == 0
     assert occupancy(mdp, careful)[holes].sum() == 0
     assert loss(mdp.replace(allowed=safe | ~safe.any(axis=1, keepdims=True)), careful) < 0.1
+
+
+def test_td_with_one_feature_for_each_state_rests_at_the_true_values():
+    # V₀ = 1 + V₁/2 and V₁ = V₀/2.
+    mdp = octl.MDP([[[0, 1], [1, 0]]], [[1], [0]], 0.5)
+    motion = learn.expected_td(mdp, np.eye(2), 0, [3, 1])
+    assert motion.fixed_point == pytest.approx([4 / 3, 2 / 3])
+
+
+def test_the_interval_for_a_median_of_twenty_runs_from_the_sixth_to_the_fifteenth():
+    # Seed k arrives at k samples, and the lower end is taken back by one checkpoint.
+    samples = np.tile(np.arange(1, 21), (20, 1))
+    assert learn.SampleComplexity(samples, 1.0 * (samples < samples.T), 0.5).interval() == (5, 15)

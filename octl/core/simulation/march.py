@@ -74,9 +74,8 @@ class March:
         for k in used:
             table, first = self.stepper.draws[k].data, max(0, int(now / clocks[k]) - 1)
             last = int(min(mark, self.c.end[0]) / clocks[k]) + 2
-            old = table[(first - int(self.c.offsets[k])) * count :][
-                : (self.drawn[k] - first) * count
-            ]
+            offset = int(self.c.offsets[k])
+            old = table[(first - offset) * count : (self.drawn[k] - offset) * count]
             new = self.streams[k].standard_normal(((last - self.drawn[k]) * count, table.shape[1]))
             table[: len(old) + len(new)] = np.concatenate([old, new])
             self.c.offsets[k], self.drawn[k] = first, last

@@ -53,6 +53,10 @@ class Stepper:
     `policy` and `disturbance` are formulas of (t, x), or None where Python fills in `u` or `d`.
     Two clocks run: samples, every `period`, at which the controls change; and ticks, at which
     noise strikes and a discrete-time model steps. `draws` holds the normal numbers for both.
+
+    Throughout, `r` is the run and `c` the settings. In a run, `totals` are the cost and the
+    integrals so far, `reach` each state's largest size, `h` the next attempt's length, `samples`
+    and `ticks` the clocks' counts, and `stiff` and `credit` what `STIFF_STEPS` and `CREDIT` limit.
     """
 
     def __init__(
@@ -199,13 +203,7 @@ class Stepper:
         if self.stops:
             (before, _), (after, near) = self._margins(r.t, r.x, r, c), self._margins(t, x, r, c)
             if not plant.dt:
-                # A secant aims the next attempt just inside, and keeps it from leaping over.
-                fine = 1e-9 * (t + c.longest)
-                aim = h * before / (before - after) + fine / 2
-                deep = ca.logic_and(after >= 0, h - aim > fine)
-                ahead = ca.if_else(ca.logic_and(good, after > before), aim - h, np.inf)
-                aimed = ca.if_else(deep, ca.fmin(aim, 0.9 * h), ca.fmax(ahead, fine))
-                proposal, good = ca.fmin(proposal, aimed), ca.logic_and(good, ca.logic_not(deep))
+                good, proposal = _aimed(before, after, h, 1e-9 * (t + c.longest), good, proposal)
             if isinstance(self.problem.horizon, Free) and not plant.noise:
                 # A compulsory target counts as reached at the closest pass within tolerance.
                 passed = ca.logic_and(near >= 0, after <= before)
@@ -235,14 +233,10 @@ class Stepper:
         error = ca.sumsqr(step.error / (sizes + ca.fabs(step.z))) / RELATIVE_ERROR**2
         # Square roots stand in for the slower power −1/(2·power); fmax sends NaN to its floor.
         root = ca.sqrt(ca.sqrt(ca.sqrt(1 / error)))
-        factor = ca.fmin(
-            ca.fmax(0.8 * (root if step.power > 3 else root * ca.sqrt(ca.sqrt(root))), 0.1), 5
-        )
+        root = root if step.power > 3 else root * ca.sqrt(ca.sqrt(root))
+        factor = ca.fmin(ca.fmax(0.8 * root, 0.1), 5)
         least = 1e-13 * r.t + 1e-18 * c.longest
-        functions = [
-            self.plant.dynamics.formula,
-            *[self.policy] * (self.continuous and bool(self.policy)),
-        ]
+        functions = self.plant.dynamics.formula, self.policy if self.continuous else None
         if any(i[0] in _JUMPS for f in functions if f for i in f.tape.instructions):
             # Sliding along a jump, such as dry friction's, no step is short enough.
             r.credit = ca.fmax(ca.fmin(r.credit + h / c.useful - 1, CREDIT), -CREDIT)
@@ -282,3 +276,15 @@ class Stepper:
         closing = ca.logic_and(after < before, ca.logic_not(r.breached))
         soonest = ca.mmin(ca.if_else(closing, 1.1 * h * after / (before - after), math.inf))
         return ca.fmin(proposal, ca.fmax(soonest, 1e-3 * c.longest))
+
+
+def _aimed(before: Any, after: Any, h: Any, fine: Any, good: Any, proposal: Any) -> tuple[Any, Any]:
+    """Whether a step stands, and the next one's length, given the margins inside the target.
+
+    A secant aims the next attempt to within `fine` inside, and keeps it from leaping over.
+    """
+    aim = h * before / (before - after) + fine / 2
+    deep = ca.logic_and(after >= 0, h - aim > fine)
+    ahead = ca.if_else(ca.logic_and(good, after > before), aim - h, np.inf)
+    aimed = ca.if_else(deep, ca.fmin(aim, 0.9 * h), ca.fmax(ahead, fine))
+    return ca.logic_and(good, ca.logic_not(deep)), ca.fmin(proposal, aimed)

@@ -1,9 +1,8 @@
 """Judging finished runs."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
@@ -21,7 +20,7 @@ from octl.native import Formula
 _FEW = 20_000
 
 
-class Verdict(Sequence[Run]):
+class Verdict:
     """The status and cost of each run of a march, and each `Run`, put together on demand."""
 
     def __init__(self, march: March, plant: Model, starts: np.ndarray, period: float) -> None:
@@ -33,13 +32,14 @@ class Verdict(Sequence[Run]):
         free, arrived = isinstance(problem.horizon, Free), stop == Stop.ARRIVED
         ends, at = (self.t, self.x, starts, self.p), (self.t, self.x, r.u.T, self.p, r.d.T)
 
-        # Each check holds its conditions, how far each is off, and whether that is too far.
         self.checks = [_check(stepper.end, (*ends, self.tolerance), free | ~arrived)]
         if stepper.arrival:
             aim = _check(stepper.arrival, (self.t, self.x, self.p, self.tolerance), ~arrived)
             self.checks += [aim] * free
-            arrived |= ~aim[2].any(axis=1) & (problem.horizon == math.inf) & (stop == Stop.ENDED)
-        missed = np.any([broken.any(axis=1) for _, _, broken in self.checks], axis=0)
+            arrived |= (
+                ~aim.broken.any(axis=1) & (problem.horizon == math.inf) & (stop == Stop.ENDED)
+            )
+        missed = np.any([check.broken.any(axis=1) for check in self.checks], axis=0)
         self.excess = np.zeros((0, len(stop)))
         if problem.integrals:
             lo, hi = np.array([i[1:] for i in problem.integrals]).T[..., None]
@@ -47,10 +47,9 @@ class Verdict(Sequence[Run]):
             self.excess[self.excess <= 1e-3 * np.abs(r.totals[1:]) + 1e-7] = 0
         violated = (r.breached[0] > 0) | (stop == Stop.DIVERGED) | self.excess.any(axis=0)
         if stepper.path and stepper.plant.dt:
-            on_states = np.array([not row.any() for row in _reads_controls(stepper.path)])
-            violated |= (_check(stepper.path, (*at, self.tolerance), True)[2] & on_states).any(
-                axis=1
-            )
+            on_states = ~_reads_controls(stepper.path).any(axis=1)
+            broken = _check(stepper.path, (*at, self.tolerance)).broken
+            violated |= (broken & on_states).any(axis=1)
         self.status = np.select(
             [violated, stop == Stop.LEFT, missed], ["violated", "left_grid", "missed"], "ok"
         )
@@ -72,10 +71,7 @@ class Verdict(Sequence[Run]):
     def __len__(self) -> int:
         return len(self.status)
 
-    def __getitem__(self, i: Any) -> Any:
-        if isinstance(i, slice):
-            return [self[k] for k in range(len(self))[i]]
-        i = range(len(self))[i]
+    def __getitem__(self, i: int) -> Run:
         stepper, rows = self.march.stepper, self.march.path(i)
         plant, at = self.plant, stepper.run.at
         t, x = rows[:, 0], rows[:, at["x"]]
@@ -116,9 +112,7 @@ class Verdict(Sequence[Run]):
         if self.status[i] == "violated" and stepper.path:
             c = self.march.c
             tolerance = c.tolerance + c.relative * np.maximum.accumulate(np.abs(x))
-            labels, off, broken = _check(
-                stepper.path, (t[:, None], x, u, self.p, d, tolerance), True
-            )
+            labels, off, broken = _check(stepper.path, (t[:, None], x, u, self.p, d, tolerance))
             for j in np.flatnonzero(broken.any(axis=0)):
                 k = np.argmax(off[:, j])
                 found[labels[j]] = float(t[k]), float(off[k, j])
@@ -135,9 +129,17 @@ class Verdict(Sequence[Run]):
         return [Violation(label, *worst) for label, worst in found.items()]
 
 
-def _check(conditions: Conditions, at: tuple[Any, ...], applies: Any) -> Any:
+class _Check(NamedTuple):
+    """Conditions, how far each is `off` at each point, and whether that is too far."""
+
+    labels: list[str]
+    off: np.ndarray
+    broken: np.ndarray
+
+
+def _check(conditions: Conditions, at: tuple[Any, ...], applies: Any = True) -> _Check:
     g, slack = _evaluate(conditions.formula, at)
-    return conditions.labels, -g, ~(g + slack >= 0) & np.reshape(applies, (-1, 1))
+    return _Check(conditions.labels, -g, ~(g + slack >= 0) & np.reshape(applies, (-1, 1)))
 
 
 def _reads_controls(conditions: Conditions) -> np.ndarray:

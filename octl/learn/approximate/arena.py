@@ -112,13 +112,10 @@ class Arena:
         """A solution's fields for the action values `fit`."""
         fit, source = fit.snapshot(), self.source
         if self.cells:
-            q = self.cells.with_payoffs(
-                np.where(self.allowed(x := self.everywhere()), fit(x), -np.inf)
-            )
-            return self.tabulated(q.argmax(axis=1), q.max(axis=1)) | {
-                "q": q,
-                "weights": fit.weights,
-            }
+            states = self.everywhere()
+            q = self.cells.with_payoffs(np.where(self.allowed(states), fit(states), -np.inf))
+            fields = self.tabulated(q.argmax(axis=1), q.max(axis=1))
+            return fields | {"q": q, "weights": fit.weights}
         sign = -1 if source.task else 1
         t, x = ca.SX.sym("t"), ca.SX.sym("x", source.states.size)
         with keeping_tables():

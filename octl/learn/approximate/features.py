@@ -258,6 +258,14 @@ def feature_matrix(features: Any, count: int) -> np.ndarray:
     return matrix.reshape(count, -1).copy()
 
 
+def starting_weights(initial: Any, shape: tuple[int, int]) -> np.ndarray:
+    """`initial` in a form that broadcasts to (features, outputs)."""
+    initial = np.asarray(initial, float)
+    if initial.shape not in ((), shape[:1], shape):
+        raise ModelError(f"`initial` must be a number or {shape[0]} weights, not {initial.shape}.")
+    return initial[:, None] if initial.ndim == 1 else initial
+
+
 def _unit(box: Frame, x: ca.SX) -> list[ca.SX]:
     """Each state's place in [0, 1] across the box."""
     places = ca.vertsplit((x - box.lo) / (box.hi - box.lo))

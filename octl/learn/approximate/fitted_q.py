@@ -13,9 +13,8 @@ from octl.core.features import Feature
 from octl.learn.approximate.arena import Arena, logged_states
 from octl.learn.approximate.features import Kernel, Radial, Tiles
 from octl.learn.approximate.fits import Fit, fit_for
-from octl.learn.approximate.temporal import STATIONARY
 from octl.learn.approximate.watch import LearnedFunction, Watch
-from octl.learn.explorer import Explorer, schedule
+from octl.learn.explorer import STATIONARY, Explorer, schedule
 from octl.learn.history import checkpoint_times
 from octl.learn.log import Log
 
@@ -67,11 +66,7 @@ class FittedQ(Explorer):
         for stop in arena.stages(stops):
             batches.append(self._logged(arena, log) if log else self._gather(arena, fit, stop))
             x, taken, rewards, after, ended = map(np.concatenate, zip(*batches, strict=True))
-            q = (
-                np.zeros((len(x), 1))
-                if fit is None
-                else np.clip(fit(after), -watch.bound, watch.bound)
-            )
+            q = np.zeros((len(x), 1)) if fit is None else fit(after).clip(-watch.bound, watch.bound)
             outputs, last = len(arena.choices), stop == stops[-1]
             if fit is None or isinstance(approximator, Kernel):
                 where = arena.source.states, arena.box, x, arena.count

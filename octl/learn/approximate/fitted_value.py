@@ -6,19 +6,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from octl.core.checks import positive, whole
+from octl.core.checks import fraction, positive, whole
 from octl.core.errors import ModelError, SolveError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.progress import progress
 from octl.core.space import Space
-from octl.learn.approximate.features import Frame, Kernel
+from octl.learn.approximate.features import Frame, Kernel, starting_weights
 from octl.learn.approximate.fits import fit_for
 from octl.learn.approximate.rollouts import Rollouts
-from octl.learn.approximate.temporal import STATIONARY, starting_weights
 from octl.learn.approximate.watch import LearnedFunction, Watch
-from octl.learn.explorer import Explorer, episode_for, fraction
+from octl.learn.explorer import STATIONARY, Explorer, episode_for
 from octl.learn.history import History
-from octl.learn.tabular.cells import Numbers
+from octl.learn.tabular.lookup import Numbers
 from octl.mdp.model import MDP
 from octl.mdp.parts import backup, greedy, q_values
 
@@ -132,7 +131,7 @@ class FittedValueIteration(Explorer):
         watch, most = Watch(self, paths.span), self.iterations or 1200 // length
         samples, pace, last, changes = 0, 1.0, np.zeros(len(starts)), []
         for _ in progress("Fitting", range(most)):
-            x, costs, values, errors, going = paths.run(starts, luck)
+            x, costs, values, errors, going, *_ = paths.run(starts, luck)
             for t in range(length - 2, -1, -1):
                 errors[t] += gamma * self.trace_decay * errors[t + 1]
             targets = (values + pace * errors)[going]

@@ -37,6 +37,22 @@ class Audit(NamedTuple):
     escaped: float
 
 
+class Paths(NamedTuple):
+    """States, costs, V, TV − V and whether the path goes on, for each of (steps, paths).
+
+    The paths numbered `unfinished` stopped at the states `ends`, and `escaped` others ran away.
+    """
+
+    x: np.ndarray
+    costs: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray
+    going: np.ndarray
+    ends: np.ndarray
+    unfinished: np.ndarray
+    escaped: int
+
+
 class Rollouts:
     """Steps `problem` as the bridge does, but with no grid: one only gives the box and `dt`.
 
@@ -55,7 +71,6 @@ class Rollouts:
             wide.thickening = np.zeros(wide.exact_target.output_sizes[0])
         step = GridStep(wide, self.dt, edges=False)
         self.discount, self.shiftable = step.discount, wide.target is None
-        self._escaped = 0
         self.span = min(1 / (1 - self.discount) if self.discount < 1 else math.inf, _LONGEST)
         t, x, u, *_ = problem.model.symbols()
         cost, branches, *_ = step(t, x, u, wide.numbers(problem.model.p), 0)
@@ -80,14 +95,11 @@ class Rollouts:
             actions = actions_for(self._rules, 9 if self._actions is None else self._actions)
             self.policy = Lookahead(self._step, value, actions, self.discount, self.dt)
 
-    def run(self, x: np.ndarray, luck: np.ndarray) -> tuple[np.ndarray, ...]:
-        """States, costs, V, TV − V and whether the path goes on, for each of (steps, paths).
-
-        `luck` holds the uniform numbers that draw the noise.
-        """
+    def run(self, x: np.ndarray, luck: np.ndarray) -> Paths:
+        """Follow the policy from x. The uniform numbers `luck`, (steps, paths), draw the noise."""
         path = np.zeros((*luck.shape, x.shape[1]))
         (costs, values, errors), going = np.zeros((3, *luck.shape)), np.zeros(luck.shape, bool)
-        rows, (lo, hi) = np.arange(len(x)), self._reach(_FOLLOWED)
+        rows, (lo, hi), escaped = np.arange(len(x)), self._reach(_FOLLOWED), 0
         for k, draws in enumerate(luck):
             cost, chances, goes_on, ends = self._step(0, x, self.policy(x))
             ends = np.nan_to_num(ends.reshape(*chances.shape, -1), posinf=1e100, neginf=-1e100)
@@ -97,29 +109,27 @@ class Rollouts:
             errors[k, rows] = cost[:, 0] + self.discount * ahead - values[k, rows]
             taken = np.arange(len(x)), (chances.cumsum(1)[:, :-1] < draws[rows, None]).sum(axis=1)
             kept = (goes_on[taken] > 0) & ((ends[taken] > lo) & (ends[taken] < hi)).all(axis=1)
-            self._escaped += int(((goes_on[taken] > 0) & ~kept).sum())
+            escaped += int(((goes_on[taken] > 0) & ~kept).sum())
             x, rows = ends[taken][kept], rows[kept]
             if not len(rows):
                 break
-        self._last = x, rows
-        return path, costs, values, errors, going
+        return Paths(path, costs, values, errors, going, x, rows, escaped)
 
     def audit(self, x: np.ndarray, rng: np.random.Generator) -> Audit:
         """Follow the policy from x for long, to learn its true cost."""
-        self._escaped, unpaid = 0, 0.0
+        escaped, unpaid = 0, 0.0
         values, rows = self._value(x), np.arange(len(x))
         costs, rate, steps, bellman = values.copy(), np.inf, 0, None
         while len(x) and steps < min(4 * self.span, _LONGEST):
-            _, paid, _, errors, going = self.run(x, rng.random((_STRETCH, len(x))))
+            paths = self.run(x, rng.random((_STRETCH, len(x))))
+            errors, escaped = paths.errors, escaped + paths.escaped
             bellman = np.sqrt(np.mean(errors[0] ** 2)) if bellman is None else bellman
             # Discounted Bellman errors sum to the cost less V, and carry little of the noise.
             costs[rows] += self.discount ** np.arange(steps, steps + _STRETCH) @ errors
-            (x, kept), before, rate = self._last, rate, paid[going].mean()
-            rows, steps = rows[kept], steps + _STRETCH
-            if (
-                self.shiftable
-                and abs(rate - before) * _STRETCH < 1e-3 * np.abs(costs - costs.min()).mean()
-            ):
+            before, rate = rate, paths.costs[paths.going].mean()
+            x, rows, steps = paths.ends, rows[paths.unfinished], steps + _STRETCH
+            settled = abs(rate - before) * _STRETCH < 1e-3 * (costs - costs.min()).mean()
+            if self.shiftable and settled:
                 break
         if self.shiftable and len(x):
             # What is left is the settled rate of cost, and not V, whose level is unsure.
@@ -128,8 +138,8 @@ class Rollouts:
             unpaid = abs(rate) * steps * (self.discount == 1)
         shift = float(np.median(costs - values)) if self.shiftable else 0.0
         error = float(np.quantile(np.abs(costs - values - shift), 0.9) + unpaid)
-        value, escaped = self._shifted(self._fit, shift), self._escaped / len(values)
-        return Audit(value, error, np.abs(costs).mean(), float(bellman or 0), escaped)
+        value, share = self._shifted(self._fit, shift), escaped / len(values)
+        return Audit(value, error, np.abs(costs).mean(), float(bellman or 0), share)
 
     def _value(self, x: np.ndarray) -> np.ndarray:
         near = np.clip(x.reshape(-1, x.shape[-1]), *self._reach(_EXTRAPOLATED))
@@ -141,11 +151,8 @@ class Rollouts:
         return np.array([lo - margin, hi + margin])
 
     def _shifted(self, fit: Fit, shift: float) -> Any:
-        t, x, (lo, hi) = (
-            ca.SX.sym("t"),
-            ca.SX.sym("x", self._states.size),
-            self._reach(_EXTRAPOLATED),
-        )
+        t, x = ca.SX.sym("t"), ca.SX.sym("x", self._states.size)
+        lo, hi = self._reach(_EXTRAPOLATED)
         with keeping_tables():
             if (v := fit.expression(ca.fmin(ca.fmax(x, lo), hi))) is None:
                 return Predicted(self._states, fit, 1, shift)

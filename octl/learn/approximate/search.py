@@ -4,20 +4,18 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-import casadi as ca
 import numpy as np
 from scipy import sparse
 
-from octl.core.checks import positive, whole
+from octl.core.checks import fraction, positive, whole
 from octl.core.features import Feature
 from octl.learn.approximate.arena import Arena
 from octl.learn.approximate.features import Kernel, basis_for
 from octl.learn.approximate.fits import LinearFit
+from octl.learn.approximate.network import Network
 from octl.learn.approximate.watch import LearnedFunction
-from octl.learn.explorer import SAMPLED, Explorer, fraction
+from octl.learn.explorer import SAMPLED, Explorer
 from octl.learn.history import Checkpoint, checkpoint_times
-from octl.learn.model_based.regressors import Polynomial
-from octl.native import Formula, Table, keeping_tables
 
 # How far each advantage looks ahead before it trusts the baseline.
 _TRACE_DECAY = 0.95
@@ -36,7 +34,7 @@ class _Search(Explorer):
 
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng), fenced=False)
-        network, checkpoints = _Network(self, arena), []
+        network, checkpoints = Network(arena, self.features, self.hidden, self.actions), []
         improve = self._improver(arena, network)
         for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
             while arena.source.samples < stop:
@@ -48,75 +46,9 @@ class _Search(Explorer):
         history = arena.source.history(checkpoints)
         return LearnedFunction(**fields, history=history, samples=arena.source.samples)
 
-    def _improver(self, arena: Arena, network: "_Network") -> Callable[[], None]:
+    def _improver(self, arena: Arena, network: Network) -> Callable[[], None]:
         """A function that samples a batch, within `steps`, and improves the network."""
         raise NotImplementedError
-
-
-class _Network:
-    """Outputs φ(x)ᵀ A, or [tanh(φ(x)ᵀ A), 1] B, with all weights in `theta`.
-
-    They are a score for each choice if `discrete`, and else the controls, with ±1 at their ends.
-    """
-
-    def __init__(self, method: _Search, arena: Arena) -> None:
-        self.arena, self.basis = arena, arena.basis(method.features, Polynomial(1))
-        self.discrete = arena.source.choices is not None or method.actions is not None
-        self.outputs = len(arena.choices) if self.discrete else arena.source.controls.size
-        self._shapes = (
-            (self.basis.size, method.hidden or self.outputs),
-            (method.hidden and method.hidden + 1, self.outputs),
-        )
-        self.theta = np.zeros(sum(a * b for a, b in self._shapes))
-        self.first, self.second = self.split(self.theta)
-        if method.hidden:
-            self.first[:] = arena.rng.standard_normal(self.first.shape)
-        lo, hi = arena.source.controls.span
-        self._middle, self._half = (lo + hi) / 2, (hi - lo) / 2
-
-    def split(self, theta: np.ndarray) -> list[np.ndarray]:
-        parts = np.split(theta, [np.prod(self._shapes[0])])
-        return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
-    def forward(self, inner: np.ndarray) -> np.ndarray:
-        """The outputs, from φᵀ A."""
-        return np.tanh(inner) @ self.second[:-1] + self.second[-1] if self.second.size else inner
-
-    def at(self, x: np.ndarray) -> np.ndarray:
-        rows, values = self.basis.at(x)
-        return self.masked(self.forward(values @ self.first[rows]), x)
-
-    def masked(self, outputs: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return (
-            outputs
-            if (allowed := self.arena.allowed(x)) is True
-            else np.where(allowed, outputs, -np.inf)
-        )
-
-    def control(self, outputs: np.ndarray) -> np.ndarray:
-        return (
-            self.arena.choices[outputs.argmax()]
-            if self.discrete
-            else self._middle + self._half * outputs
-        )
-
-    def fields(self) -> dict[str, Any]:
-        arena, (first, second) = self.arena, self.split(self.theta.copy())
-        weights = {"weights": None if second.size else first}
-        if arena.count:
-            outputs = self.forward(self.basis.matrix(x := arena.everywhere()) @ first)
-            return arena.tabulated(self.masked(outputs, x).argmax(axis=1), None) | weights
-        t, x = ca.SX.sym("t"), ca.SX.sym("x", arena.source.states.size)
-        with keeping_tables():
-            out = self.basis.combine(x, first)
-            if second.size:
-                out = ca.reshape(Table(second.reshape(1, -1))[0], self.outputs, -1) @ ca.vertcat(
-                    ca.tanh(out), 1
-                )
-            u = arena.best(out) if self.discrete else self._middle + self._half * out
-            return {
-                "policy": arena.policy(Formula([t, x], [arena.source.controls.clip(u)]))
-            } | weights
 
 
 class CrossEntropy(_Search):
@@ -138,16 +70,15 @@ class CrossEntropy(_Search):
         self._set(population=whole("population", self.population, 2))
         self._set(elite=fraction("elite", self.elite), spread=positive("spread", self.spread))
 
-    def _improver(self, arena: Arena, network: _Network) -> Callable[[], None]:
+    def _improver(self, arena: Arena, network: Network) -> Callable[[], None]:
         source, theta, rng = arena.source, network.theta, arena.rng
         variance = np.full(len(theta), self.spread**2)
 
         def episode(weights: np.ndarray, seed: int) -> float:
             theta[:], total = weights, 0.0
             arena.restart(seed)
-            for k, step in enumerate(
-                arena.play(lambda x: network.control(network.at(x)), self.steps)
-            ):
+            played = arena.play(lambda x: network.control(network.at(x)), self.steps)
+            for k, step in enumerate(played):
                 total += arena.discount**k * step.reward
                 if step.terminated or step.truncated:
                     return total
@@ -157,9 +88,7 @@ class CrossEntropy(_Search):
             mean, seed = theta.copy(), int(rng.integers(2**31))
             # Fading noise keeps the Gaussian from collapsing before it has arrived.
             noise = (0.3 * self.spread * (1 - source.samples / self.steps)) ** 2
-            drawn = mean + np.sqrt(variance + noise) * rng.standard_normal(
-                (self.population, len(mean))
-            )
+            drawn = rng.normal(mean, np.sqrt(variance + noise), (self.population, len(mean)))
             scores = np.array(
                 [episode(w, seed) if source.samples < self.steps else np.nan for w in drawn]
             )
@@ -194,7 +123,7 @@ class PolicyGradient(_Search):
         self._set(batch=whole("batch", self.batch, 2), noise=positive("noise", self.noise))
         self._set(step_size=positive("step_size", self.step_size))
 
-    def _improver(self, arena: Arena, network: _Network) -> Callable[[], None]:
+    def _improver(self, arena: Arena, network: Network) -> Callable[[], None]:
         source, rng = arena.source, arena.rng
         memory: list[Any] = []
         where = source.states, arena.box, arena.everywhere(), arena.count
@@ -237,7 +166,7 @@ class PolicyGradient(_Search):
         return improve
 
     def _step(
-        self, network: _Network, x: np.ndarray, slopes: np.ndarray, gains: np.ndarray
+        self, network: Network, x: np.ndarray, slopes: np.ndarray, gains: np.ndarray
     ) -> np.ndarray:
         """`slopes` are ∂ ln π/∂ outputs. The natural gradient regresses `gains` on the scores."""
         from scipy.sparse.linalg import LinearOperator, lsmr
@@ -245,10 +174,8 @@ class PolicyGradient(_Search):
         features, inner, top = network.basis.matrix(x), slopes, np.zeros((len(x), 0))
         if network.second.size:
             units = np.tanh(features @ network.first)
-            inner, top = (
-                slopes @ network.second[:-1].T * (1 - units**2),
-                np.c_[units, np.ones(len(x))],
-            )
+            inner = slopes @ network.second[:-1].T * (1 - units**2)
+            top = np.c_[units, np.ones(len(x))]
 
         def along(direction: np.ndarray) -> np.ndarray:
             first, second = network.split(direction)

@@ -1,26 +1,21 @@
 """Temporal differences with linear features: TD(λ), LSTD and Sarsa(λ)."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-import casadi as ca
 import numpy as np
 from scipy import sparse
 
-from octl.core.checks import numbers, positive
+from octl.core.checks import fraction, numbers, positive
 from octl.core.errors import ModelError
 from octl.core.features import Feature
+from octl.learn.approximate.actor import Actor
 from octl.learn.approximate.arena import Arena, logged_states
-from octl.learn.approximate.features import Tiles
+from octl.learn.approximate.features import Tiles, starting_weights
 from octl.learn.approximate.fits import LinearFit
 from octl.learn.approximate.watch import LearnedFunction, Watch
-from octl.learn.explorer import SAMPLED, Explorer, fraction, level_for, schedule
+from octl.learn.explorer import STATIONARY, Explorer, level_for, schedule
 from octl.learn.history import checkpoint_times
-from octl.learn.interface import anywhere
-from octl.native import Formula, keeping_tables
-
-STATIONARY = (SAMPLED | {Feature.MDP}) - {Feature.FINITE_HORIZON}
 
 
 class _SemiGradient(Explorer):
@@ -60,7 +55,7 @@ class _Traces:
         """Learn from one step, with the estimate `ahead` of it. Say if there is no hope left."""
         (rows, values), weights, trace = active, self.fit.weights, self._trace
         now, done = values @ weights[rows, column], self._arena.source.samples / self._method.steps
-        size = self._method.step_size or self._usual(done) / (values @ values or 1)
+        size = self._method.step_size or (0.5 * (1 - done) ** 2 + 0.005) / (values @ values or 1)
         error = step.reward + self._arena.discount * ahead - now
         if self._fade:
             trace *= self._fade
@@ -86,9 +81,6 @@ class _Traces:
         if level := level_for(sum(rewards), len(rewards), arena.discount, self._method.steps):
             design = self.fit.design(arena.everywhere())
             self.fit.weights[:] = level * lsqr(design, np.ones(design.shape[0]))[0][:, None]
-
-    def _usual(self, done: float) -> float:
-        return 0.5 * (1 - done) ** 2 + 0.005
 
 
 class SemiGradientSarsa(_SemiGradient):
@@ -159,7 +151,7 @@ class TD(_SemiGradient):
 
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
-        actor, traces = _Actor(arena, self.policy, self.behaviour), _Traces(self, arena, 1)
+        actor, traces = Actor(arena, self.policy, self.behaviour), _Traces(self, arena, 1)
         fit, source = traces.fit, arena.source
         for stop in arena.stages(checkpoint_times(self.steps, self.checkpoints)):
             for step in arena.play(actor, stop):
@@ -199,10 +191,9 @@ class LSTD(Explorer):
         fit, watch = LinearFit(arena.basis(self.features, Tiles()), 1), Watch(self, arena.span)
         if log := arena.log:
             self.refuse("a log, whose own policy is evaluated", "policy", "behaviour")
-        actor, system, totals = _Actor(arena, self.policy, self.behaviour), 0, 0
-        for stop in (
-            [len(log)] if log else arena.stages(checkpoint_times(self.steps, self.checkpoints))
-        ):
+        actor, system, totals = Actor(arena, self.policy, self.behaviour), 0, 0
+        stops = [len(log)] if log else checkpoint_times(self.steps, self.checkpoints)
+        for stop in arena.stages(stops):
             if log:
                 x, after = map(arena.source.interface.state, logged_states(log))
                 rewards, ended, ratios = log.rewards, log.terminated, np.ones(len(log))
@@ -231,90 +222,3 @@ class LSTD(Explorer):
             shift = max(ridge, 1e-12 * typical) * sparse.eye_array(len(totals))
             return spsolve(sparse.csc_array(system + shift), totals)
         return np.linalg.lstsq(system + ridge * np.eye(len(totals)), totals)[0]
-
-
-class _Actor:
-    """Acts by `behaviour`, else by `policy`. `ratio` is ρ for its last action."""
-
-    def __init__(self, arena: Arena, policy: Any, behaviour: Any) -> None:
-        self._arena, self._policy, self.ratio = arena, policy, 1.0
-        if arena.count and arena.log:
-            self._target = np.zeros(arena.cells.shape)
-            np.add.at(
-                self._target, (arena.log.states.astype(int), arena.log.actions.astype(int)), 1
-            )
-        elif arena.count:
-            self._target = chances(policy, arena.cells.shape, "policy")
-            acting = (
-                self._target
-                if behaviour is None
-                else chances(behaviour, arena.cells.shape, "behaviour")
-            )
-            for state, action in np.argwhere((self._target > 0) & (acting == 0)):
-                raise ModelError(
-                    f"`behaviour` never takes action {action} in state {state}, but `policy` does."
-                )
-            self._acting, self._cumulative = acting, acting.cumsum(axis=1)
-        elif not arena.log and (behaviour is not None or not callable(policy)):
-            raise ModelError(
-                "Over continuous states, `policy` must be a function and there is no `behaviour`, "
-                f"but they are {policy!r} and {behaviour!r}."
-            )
-
-    def __call__(self, x: np.ndarray) -> Any:
-        source = self._arena.source
-        if self._arena.count:
-            row = self._cumulative[state := int(x[0])]
-            action = row.searchsorted(self._arena.rng.random() * row[-1], "right")
-            self.ratio = self._target[state, action] / self._acting[state, action]
-            return [action]
-        if not source.t and hasattr(self._policy, "reset"):
-            self._policy.reset()
-        if source.task:
-            u = (
-                anywhere(self._policy, x, source.t)
-                if hasattr(self._policy, "period")
-                else self._policy(x)
-            )
-        else:
-            u = self._policy(_observation(source.interface, x))
-        return source.controls.array(np.ravel(u), "the policy's answer")
-
-    def fields(self, fit: LinearFit) -> dict[str, Any]:
-        arena, kept = self._arena, fit.snapshot()
-        if arena.count:
-            values = arena.cells.with_payoffs(kept(arena.everywhere())[:, 0])
-            return arena.tabulated(self._target.argmax(axis=1), values) | {"weights": kept.weights}
-        t, x = ca.SX.sym("t"), ca.SX.sym("x", arena.source.states.size)
-        with keeping_tables():
-            formula = Formula([t, x], [(-1 if arena.source.task else 1) * kept.expression(x)])
-        return {"policy": self._policy, "value": arena.value(formula), "weights": kept.weights}
-
-
-def chances(policy: Any, shape: tuple[int, int], name: str) -> np.ndarray:
-    """Probabilities (S, A), from those, from actions (S,), or from a function of the state."""
-    policy = getattr(policy, "actions", policy)
-    listed: Callable[[], Any] = lambda: [policy(state) for state in range(shape[0])]  # noqa: E731
-    given = numbers(f"`{name}`", listed() if callable(policy) else policy)
-    if given.shape in ((), shape[:1]):
-        given = np.broadcast_to(given[..., None] == np.arange(shape[1]), shape).astype(float)
-    if given.shape != shape or given.min() < 0 or not np.allclose(given.sum(axis=1), 1):
-        raise ModelError(
-            f"`{name}` must give an action from 0 to {shape[1] - 1} for each of {shape[0]} states, "
-            f"or rows of probabilities of shape {shape}."
-        )
-    return given
-
-
-def starting_weights(initial: Any, shape: tuple[int, int]) -> np.ndarray:
-    initial = np.asarray(initial, float)
-    if initial.shape not in ((), shape[:1], shape):
-        raise ModelError(f"`initial` must be a number or {shape[0]} weights, not {initial.shape}.")
-    return initial[:, None] if initial.ndim == 1 else initial
-
-
-def _observation(interface: Any, x: np.ndarray) -> np.ndarray:
-    """What an environment shows in state x."""
-    flat, angles = np.empty(np.prod(interface.observation_shape)), interface.states.periodic
-    flat[interface.sines], flat[interface.cosines] = np.sin(x), np.where(angles, np.cos(x), x)
-    return flat.reshape(interface.observation_shape)

@@ -89,9 +89,8 @@ class Watch:
     def answer(self, history: History, samples: int, **more: Any) -> LearnedFunction:
         """The last checkpoint as a solution. Raises SolveError, carrying it, if it diverged."""
         sound = np.array(self._sizes) <= _WRONG * self.bound
-        since = (
-            None if sound[-1] else self._checkpoints[np.flatnonzero(np.r_[True, sound])[-1]].samples
-        )
+        after_last_sound = np.flatnonzero(np.r_[True, sound])[-1]
+        since = None if sound[-1] else self._checkpoints[after_last_sound].samples
         history = history.replace(checkpoints=self._checkpoints, sizes=self._sizes, diverged=since)
         solution = LearnedFunction(**self._fields | more, history=history, samples=samples)
         if since is not None:

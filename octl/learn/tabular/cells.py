@@ -1,20 +1,20 @@
 """Black boxes whose states and actions are numbered from 0."""
 
 import math
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import casadi as ca
 import numpy as np
 
-from octl.core.checks import require_memory, whole
+from octl.core.checks import require_memory
 from octl.core.errors import ModelError, UnsupportedError
-from octl.core.frozen import Frozen
 from octl.core.grid import Grid
 from octl.core.policy import Policy, Value
 from octl.learn.explorer import episode_for
 from octl.learn.interface import Appraisal
 from octl.learn.log import Log
+from octl.learn.tabular.lookup import Lookup, Numbers
 from octl.mdp.model import MDP
 from octl.native import Formula, Table, keeping_tables
 
@@ -60,10 +60,10 @@ class DiscreteCells:
             raise ModelError(f"The reward was {reward} on the way to state {outcome[0]!r}.")
         return state, float(reward), bool(terminated), bool(truncated), bool(info.get("violated"))
 
-    def policy(self, actions: np.ndarray) -> "Lookup":
+    def policy(self, actions: np.ndarray) -> Lookup:
         return self.value(self._first + actions)
 
-    def value(self, values: np.ndarray) -> "Lookup":
+    def value(self, values: np.ndarray) -> Lookup:
         return Lookup(values.reshape(-1, *self._sizes), self._starts, self._single)
 
     def with_payoffs(self, table: np.ndarray) -> np.ndarray:
@@ -81,54 +81,6 @@ class DiscreteCells:
                 raise ModelError(f"The observation {outcome[0]!r} is outside `observation_space`.")
             number = number * size + int(part) - start
         return number
-
-
-class Lookup(Frozen):
-    """An action or a value for each state, or a batch, at step t: `table` is (steps, *sizes).
-
-    A state is one number if `single`, else several. They count from `starts`. A state that is
-    no number is found among the `labels`.
-    """
-
-    table: np.ndarray
-    starts: tuple[int, ...] = (0,)
-    single: bool = True
-    labels: Any = None
-
-    def __call__(self, x: Any, t: Any = 0) -> Any:
-        if self.labels and isinstance(x, tuple | str) and x in self._numbers:
-            x = self._numbers[x]
-        steps, *sizes = self.table.shape
-        if (step := whole("t", t, 0) if steps > 1 else 0) >= steps:
-            raise ModelError(f"The step `t` must be below {steps}, but is {t}.")
-        parts = np.asarray(x)[..., None] if self.single else np.asarray(x)
-        fits = parts.dtype.kind in "iub" and parts.shape[-1:] == (len(sizes),)
-        if not fits or ((parts := parts - self.starts) < 0).any() or (parts >= sizes).any():
-            ranges = " and ".join(
-                f"{k} to {k + n - 1}" for k, n in zip(self.starts, sizes, strict=True)
-            )
-            raise ModelError(f"States are the whole numbers {ranges}, not {x!r}.")
-        found = self.table[step, *np.moveaxis(parts, -1, 0)]
-        return found if found.ndim else found.item()
-
-    def __repr__(self) -> str:
-        return f"Lookup({self.table[0].size:,} states)"
-
-    @cached_property
-    def _numbers(self) -> dict[Any, int]:
-        return {label: i for i, label in enumerate(self.labels)}
-
-
-class Numbers(NamedTuple):
-    """The states of an MDP or a log, which need no translating."""
-
-    labels: Any = None
-
-    def policy(self, table: np.ndarray) -> Lookup:
-        return Lookup(table, labels=self.labels)
-
-    def value(self, table: np.ndarray) -> Lookup:
-        return self.policy(table)
 
 
 class LogCells:

@@ -244,11 +244,8 @@ def _grown(model: "CountAgent", steps: int) -> "CountAgent":
     if (size := int(model.used[0]) + steps) <= len(model.weights):
         return model
     extra = 2 * size - len(model.weights)
-    entries, weights = (
-        np.pad(model.entries, [(0, extra), (0, 0)]),
-        np.pad(model.weights, (0, extra)),
-    )
-    return model._replace(entries=entries, weights=weights)
+    entries = np.pad(model.entries, [(0, extra), (0, 0)])
+    return model._replace(entries=entries, weights=np.pad(model.weights, (0, extra)))
 
 
 def _guess_final_values(model: "CountAgent", feed: "Feed", guess: Any) -> np.ndarray:

@@ -73,9 +73,8 @@ class Feed:
             last = np.flatnonzero(np.diff(bins, append=np.inf))
             totals = records[:, 1] * np.diff(records[:, 3], prepend=0)
             merged = records[last]
-            merged[:, 1] = np.add.reduceat(totals, np.r_[0, last[:-1] + 1]) / np.diff(
-                merged[:, 3], prepend=0
-            )
+            sizes = np.diff(merged[:, 3], prepend=0)
+            merged[:, 1] = np.add.reduceat(totals, np.r_[0, last[:-1] + 1]) / sizes
             self._records, self._kept = [merged], len(merged)
 
 
@@ -217,10 +216,8 @@ class LogFeed(Feed):
             self._order = self._rng.permuted(passes, axis=1).ravel()
         order, self._order = np.split(self._order, [stop - self.samples])
         replay(agent, self._moves, self._rewards, order)
-        self.samples, self.ends = (
-            self.samples + len(order),
-            self.ends + int(self._moves[order, 3].sum()),
-        )
+        self.samples += len(order)
+        self.ends += int(self._moves[order, 3].sum())
         return False
 
 

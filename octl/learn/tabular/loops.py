@@ -77,17 +77,12 @@ def walk(
                 _draw(chain.start_cumulative, 0, len(chain.starts), noise[used, 0])
             ]
         else:
-            row, pair = (
-                age * chain.stride + state,
-                (age * chain.table_stride + state) * q.shape[1] + action,
-            )
+            row = age * chain.stride + state
+            pair = (age * chain.table_stride + state) * q.shape[1] + action
             e = _draw(chain.cumulative, chain.indptr[pair], chain.indptr[pair + 1], noise[used, 0])
             outcome, reward = chain.outcomes[e], chain.rewards[e]
-            state, ended, violations = (
-                outcome >> 2,
-                outcome & 1 == 1,
-                violations + (outcome >> 1 & 1),
-            )
+            state, ended = outcome >> 2, outcome & 1 == 1
+            violations += outcome >> 1 & 1
             age, samples, ends, earned = age + 1, samples + 1, ends + ended, earned + reward
         after, over = age * chain.stride + state, age == chain.episode_steps
         if over and chain.stride and not ended:

@@ -14,7 +14,8 @@ from octl.learn.explorer import SAMPLED, Explorer, schedule
 from octl.learn.history import Checkpoint, checkpoint_times
 from octl.learn.learner import Learned
 from octl.learn.log import Log
-from octl.learn.tabular.cells import DiscreteCells, GridCells, Numbers
+from octl.learn.tabular.cells import DiscreteCells, GridCells
+from octl.learn.tabular.lookup import Numbers
 from octl.mdp.model import MDP
 
 if TYPE_CHECKING:
@@ -97,9 +98,8 @@ class Tabular(Explorer):
             )
         super().check(statement)
         self.require_an_end(statement)
-        if features_of(statement) & {Feature.TIME_VARYING, Feature.FINITE_HORIZON} == {
-            Feature.TIME_VARYING
-        }:
+        features = features_of(statement)
+        if Feature.TIME_VARYING in features and Feature.FINITE_HORIZON not in features:
             raise UnsupportedError(
                 f"{name} can follow a dependence on time only over a fixed horizon."
             )
