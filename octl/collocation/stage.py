@@ -1,6 +1,8 @@
 """A problem's functions in the form that collocation needs, built once and then reused."""
 
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import casadi as ca
@@ -15,7 +17,7 @@ from octl.nlp import Element
 
 
 class _Parts(NamedTuple):
-    """All that the functions depend on. `Problem.replace` keeps these same objects."""
+    """All that the functions depend on."""
 
     dynamics: Traced
     running_cost: Traced
@@ -160,20 +162,41 @@ class Stage:
 _built = lru_cache(maxsize=32)(Stage)
 
 
+@dataclass(frozen=True)
+class _Keyed:
+    key: tuple
+    function: Traced = field(compare=False)
+
+
+_first_with_key = lru_cache(maxsize=256)(attrgetter("function"))
+
+
+def _first_like(function: Traced) -> Traced:
+    """The first function seen that does the same arithmetic, on the very same tables.
+
+    So a problem that is stated afresh, as in a loop over starts, reuses all that was built.
+    """
+    tape = function.formula.tape
+    key = tape.input_sizes, tape.instructions, tape.results, tuple(map(id, tape.callees))
+    return _first_with_key(_Keyed(key, function))
+
+
 def stage_of(problem: Problem, substeps: int = 0) -> Stage:
     """The functions of `problem`. `substeps` above zero asks for those of multiple shooting."""
     model, sets = problem.model, (problem.constraints, problem.boundary, problem.target)
-    constraints, boundary, target = (chosen.clauses if chosen else None for chosen in sets)
+    constraints, boundary, target = (
+        _first_like(chosen.clauses) if chosen else None for chosen in sets
+    )
     free = [
         isinstance(value, Free)
         for value in model.params.values()
         for _ in range(1 if isinstance(value, Free) else np.size(value))
     ]
     parts = _Parts(
-        model.dynamics,
-        problem.running_cost,
-        problem.terminal_cost,
-        tuple(integral.function for integral in problem.integrals),
+        _first_like(model.dynamics),
+        _first_like(problem.running_cost),
+        _first_like(problem.terminal_cost),
+        tuple(_first_like(integral.function) for integral in problem.integrals),
         constraints,
         boundary,
         target,
