@@ -58,7 +58,7 @@ def scored(
     """`row` with its figures. `paired` holds the reference's own runs, if it is a mean of runs."""
     known = np.isfinite(reference)
     if not known.any():
-        known, reference = ~known, np.full_like(reference, np.nan)
+        known, reference, paired = ~known, np.full_like(reference, np.nan), None
     weights, reference = weights[known] / weights[known].sum(), reference[known]
     size = float(weights @ np.abs(reference)) or 1.0
     costs = np.array([trial.costs[known] for trial in trials])
