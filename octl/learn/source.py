@@ -34,12 +34,13 @@ class Transition(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What a learner is told of a `Problem`: nothing of its dynamics, its costs or its sets."""
+    """What a learner is told of a `Problem`: its kind, but not its dynamics, costs or sets."""
 
     horizon: float | Free
     discount_rate: float
     initial: Mapping[str, Any]
     continuous: bool
+    noisy: bool
 
 
 class Source:
@@ -148,7 +149,8 @@ class Source:
             raise ModelError("`angles` is for environments. In a Problem, declare an octl.Angle().")
         self._env = env = to_gymnasium(problem, dt, grid=grid, anywhere=grid is not None)
         self.dt, self.discount, model = env.dt, env.discount, problem.model
-        self.task = Task(problem.horizon, problem.discount_rate, problem.initial, model.dt is None)
+        kind = model.dt is None, bool(model.noise)
+        self.task = Task(problem.horizon, problem.discount_rate, problem.initial, *kind)
         controls = dict(model.controls)
         reach: Any = env.action_space
         for name, v in controls.items():

@@ -73,7 +73,8 @@ class GridPlanner:
         grid = grid if final else thinned(grid, max(self._rough, _CHECKPOINT_NODES))
         tabulated = Tabulated(self.source, world, grid, self.levels, 0)
         actions = None if final else self.levels
-        solution = self._solve(tabulated, discount, 0.01 * world.cost_scale, actions, self._best)
+        tol = 0.01 * world.cost_scale
+        solution = self._solve(tabulated, discount, tol, actions, self._best, world.shocks())
         self._best = solution.value
         return solution.policy, solution.value
 
@@ -84,10 +85,11 @@ class GridPlanner:
         tol: float,
         actions: Any,
         start: Any = None,
+        noise: np.ndarray | None = None,
     ) -> Any:
         actions = actions if self.source.choices is None else self.source.choices
         bridge = Bridge(tabulated.grid, ModifiedPolicyIteration(tol), actions=actions, start=start)
-        return solve(tabulated.problem(discount), bridge)
+        return solve(tabulated.problem(discount, noise), bridge)
 
     def _grid(self, box: Box) -> Grid:
         states = spanning(self.source, box)

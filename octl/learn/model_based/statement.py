@@ -84,6 +84,7 @@ def identified(
         dynamics,
         states=source.states if task else spanning(source, world.box),
         controls=source.controls,
+        noise=world.shocks(source.dt**-0.5 if continuous else 1),
         dt=None if continuous else source.dt,
     )
     return Problem(
@@ -130,7 +131,9 @@ def _rates(
     """
     data, dt, n = world.data, source.dt, source.states.size
     changes, rate = source.states.difference(data.next, data.x), rate_of(source.discount or 1, dt)
-    middles = world.encoding(data.x + changes / 2, data.u)
+    # The middle of a step as seen would share that step's noise, and bias the fit.
+    expected = np.column_stack([fit(world.encoding(data.x, data.u)) for fit in world.changes])
+    middles = world.encoding(data.x + expected / 2, data.u)
     seen = np.where(world.smooth[:, None], np.c_[changes, -data.reward] / dt, np.nan)
     regressors = [regressor] * n + [regressor.for_costs()]
     fits, missed = world.fits, np.zeros_like(seen)

@@ -46,8 +46,11 @@ class Tabulated:
         for table, rows in zip(self._tables, self._rows(world, eagerness), strict=True):
             table.data[:] = rows.reshape(table.data.shape)
 
-    def problem(self, discount: float) -> Problem:
-        return self._problem.replace(discount_rate=rate_of(discount, self.source.dt))
+    def problem(self, discount: float, noise: np.ndarray | None) -> Problem:
+        problem = self._problem.replace(discount_rate=rate_of(discount, self.source.dt))
+        return (
+            problem if noise is None else problem.replace(model=problem.model.replace(noise=noise))
+        )
 
     def _state(self, ends: bool, pays: bool) -> Problem:
         source, grid, (steps, least, bonus, nodes) = self.source, self.grid, self._tables

@@ -18,6 +18,8 @@ from octl.learn.source import Source, Transition
 _TOUCHING = 0.005
 # The scale of costs is their standard deviation, but at least this share of their mean.
 _LEAST_SCALE = 0.03
+# Scatter below this share of a state's change is the fit's own error, and no noise.
+_SHAKEN = 0.02
 
 
 class World:
@@ -63,6 +65,7 @@ class World:
         self.noise = np.array(
             [f.scatter(e, y) for f, y in zip(self.changes, changes.T, strict=True)]
         )
+        self._shaken = self.noise > _SHAKEN * np.nanstd(changes, axis=0)
         costs = np.where(self.going, -data.reward, np.nan)
         self.cost = regressor.for_costs().fit(e, costs, before[-1], rng)
         self.least_cost, self._usual_cost = float(np.nanmin(costs)), float(np.nanmean(costs))
@@ -80,6 +83,15 @@ class World:
     @property
     def regions(self) -> list[Region]:
         return [region for region in (self.ended, self.forbidden) if region]
+
+    def shocks(self, scale: float = 1) -> np.ndarray | None:
+        """σ (states, sources) for one step of a noisy problem, times `scale`; otherwise None.
+
+        An environment's scatter may lie in its observations, and then does not move the state.
+        """
+        if self._task and self._task.noisy and self._shaken.any():
+            return np.diag(scale * self.noise)[:, self._shaken]
+        return None
 
     @property
     def is_featureless(self) -> bool:

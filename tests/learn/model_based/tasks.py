@@ -107,4 +107,4 @@ def tightrope():
     )
     staying = octl.Reachability(problem.model, stay=lambda x: abs(x.p) <= 1, horizon=np.inf)
     grid = octl.Grid(problem.model, p=(-1.3, 1.3, 61), v=(-4.5, 4.5, 61))
-    return problem, octl.SafetyFilter(octl.solve(staying, octl.HJB(grid)), [0], margin=0.15)
+    return problem, octl.SafetyFilter(octl.solve(staying, octl.HJB(grid)), [0])

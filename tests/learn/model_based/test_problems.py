@@ -105,6 +105,23 @@ def test_the_cost_of_arriving_is_not_extrapolated_into_the_target():
     assert solution.value(inside).min() > -solution.dt
 
 
+def test_the_value_and_the_learned_model_count_process_noise():
+    # V = Px² + σ²P/ρ, where P² + (2 + ρ)P = 1.
+    variables = {"states": {"s": octl.Real(span=(-3, 3))}, "controls": {"a": (-3, 3)}}
+    model = octl.Model(lambda x, u: u.a - x.s, **variables, noise={"s": 0.5})
+    problem = octl.Problem(
+        model, running_cost=lambda x, u: x.s**2 + u.a**2, horizon=np.inf, discount_rate=0.5
+    )
+    method = ModelBased(octl.Grid(model, 201), steps=5000, model="linear", dt=0.1, rng=0)
+    solution = octl.solve(problem, method)
+    p = (np.sqrt(2.5**2 + 4) - 2.5) / 2
+    assert solution.value([[0], [1]]) == pytest.approx([p / 2, 1.5 * p], rel=0.15)
+    assert solution.model([1], [0]) == pytest.approx([-1], rel=0.2)
+    assert octl.solve(solution.problem, octl.HJB(octl.Grid(model, 61))).value([0]) == (
+        pytest.approx(p / 2, rel=0.2)
+    )
+
+
 def test_process_noise_is_measured():
     problem = tasks.cart(discount_rate=1)
     problem = problem.replace(model=problem.model.replace(noise={"v": 0.3}))
