@@ -3,12 +3,11 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from octl.collocation.attempts import Attempts, Iterate, cost_size, count_nodes
-from octl.collocation.diagnose import explain_stall
+from octl.collocation.diagnose import OUT_OF_WORK, explain_stall
 from octl.collocation.estimate import Estimate
 from octl.collocation.horizon import Tail
 from octl.collocation.path import Path
@@ -16,11 +15,8 @@ from octl.collocation.refine import refined, thinned
 from octl.collocation.scaling import next_scales
 from octl.collocation.solution import Leg, Optimum
 from octl.collocation.transcription import Setup
-from octl.core.phases import Phases
+from octl.core.errors import SolveError
 from octl.core.progress import progress
-
-if TYPE_CHECKING:
-    from octl.collocation.method import Collocation
 
 _ROUNDS = 60
 
@@ -60,16 +56,19 @@ class Verdict:
             yield Leg(setup.problem, path, errors)
 
 
-def converge(
-    method: "Collocation", statement: Phases, setups: list[Setup], informed: bool
-) -> Optimum:
+def converge(attempts: Attempts, setups: list[Setup], informed: bool) -> Optimum:
     """The optimum from the guesses and meshes in `setups`, or SolveError."""
-    tol, attempts = method.tol, Attempts(method, statement)
+    method, tol = attempts.method, attempts.method.tol
     tail, inherited = Tail(setups[-1].problem, tol), isinstance(setups[0].guess, Path)
     record, record_nodes, record_round = math.inf, 0, 0  # When the error last halved.
-    worst, stalls, guessed = 1.0, 0, setups
+    worst, stalls, guessed, best = 1.0, 0, setups, None
     for count in _rounds():
-        found = attempts.first(setups, informed) if count == 1 else attempts.next(setups, worst)
+        try:
+            found = attempts.first(setups, informed) if count == 1 else attempts.next(setups, worst)
+        except SolveError:
+            if not (best and attempts.exhausted):
+                raise
+            break
         setups = [
             s._replace(guess=path, mesh=path.mesh, scales=next_scales(s.stage, path, s.scales))
             for s, path in zip(setups, found.paths, strict=True)
@@ -93,6 +92,7 @@ def converge(
         met = verdict.worst <= tol or not method.refines
         if met and verdict.well_scaled(tol) and not found.floored:
             return Optimum(tuple(verdict.legs()), verdict.error, tol, count, attempts.iterations)
+        best = best if best and best.worst < verdict.worst else verdict
         if (worst := verdict.worst) < record / 2:
             record, record_nodes, record_round = worst, nodes, count
         else:
@@ -103,9 +103,9 @@ def converge(
             setups = _refined(verdict, tol, stalls, thin=inherited and count == 1)
             if count_nodes(setups) > method.max_nodes:
                 break
-    raise verdict.found.failure(
-        explain_stall(verdict.estimates.values(), verdict.error, verdict.size, method, count)
-    )
+    best = best or Verdict(found, setups, tail.cost)
+    message = explain_stall(best.estimates.values(), best.error, best.size, method, count)
+    raise best.found.failure(message + OUT_OF_WORK * attempts.exhausted)
 
 
 def _instant(setup: Setup, path: Path) -> bool:
@@ -115,9 +115,12 @@ def _instant(setup: Setup, path: Path) -> bool:
 
 
 def _refined(verdict: Verdict, tol: float, stalls: int, thin: bool) -> list[Setup]:
-    setups = list(verdict.setups)
+    setups, size, gap = list(verdict.setups), verdict.size, verdict.found.outcome.gap
+    if gap > tol * size / 2:
+        # Errors near IPOPT's own are not the mesh's fault, and more nodes only add to them.
+        size = 8 * gap / tol
     for k, estimate in verdict.estimates.items():
-        mesh, guess = refined(estimate, tol, verdict.size, verdict.summed, stalls)
+        mesh, guess = refined(estimate, tol, size, verdict.summed, stalls)
         # Or a chain of solves, each from the last, would gather breaks for ever.
         if thin and len(mesh.nodes) > 200:
             mesh = thinned(setups[k].mesh)

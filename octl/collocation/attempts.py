@@ -1,19 +1,20 @@
 """Getting IPOPT to converge on one mesh, by one start after another."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from octl.collocation.diagnose import explain_failure
+from octl.collocation.diagnose import OUT_OF_WORK, explain_failure
 from octl.collocation.explore import coasted, doubtful, never_negative, open_ended, rollouts
 from octl.collocation.guess import shaken
 from octl.collocation.path import Path
 from octl.collocation.refine import split
 from octl.collocation.scaling import next_scales
 from octl.collocation.solution import Leg
-from octl.collocation.start import coarsened, first_setups
+from octl.collocation.start import coarsened
 from octl.collocation.transcription import Setup, Transcription
 from octl.core.checks import require_memory
 from octl.core.errors import SolveError
@@ -36,6 +37,10 @@ _REDUNDANT = {"perturb_always_cd": "yes", "jacobian_regularization_value": 1e-6}
 # In a narrow interval the barrier outweighs the cost, and refining only adds to that. Where
 # multipliers grow without limit, IPOPT's own slack in the equations does the same.
 _SHARP = {"compl_inf_tol": 1e-13, "constr_viol_tol": 1e-13, "jacobian_regularization_value": 1e-14}
+
+# The work that one solve may do, in the units of `_step_work`: 10 to 20 seconds of IPOPT's time.
+# A clock would give different answers on different machines.
+_WORK = 8e6
 
 
 class Iterate(NamedTuple):
@@ -65,13 +70,21 @@ class Iterate(NamedTuple):
 
 
 class Attempts:
-    """Solves the programs of `statement`, and counts IPOPT's `iterations`."""
+    """Solves the programs of `statement`, which begin as `setups`, with a limited amount of work.
 
-    def __init__(self, method: "Collocation", statement: Phases) -> None:
-        self.method, self.statement, self.iterations = method, statement, 0
+    It counts IPOPT's `iterations`, and notes whether any program was `solved`.
+    """
+
+    def __init__(self, method: "Collocation", statement: Phases, setups: list[Setup]) -> None:
+        self.method, self.statement, self.iterations, self.solved = method, statement, 0, False
+        self._left = method.effort * max(_WORK, 50 * _step_work(setups))
         self._rng, self._error = np.random.default_rng(0), np.inf
         self._sharp: dict = {}
         self._origin: list[Setup] = []
+
+    @property
+    def exhausted(self) -> bool:
+        return self._left <= 0
 
     def first(self, setups: list[Setup], informed: bool) -> Iterate:
         """From the guess, which is `informed` if the system can follow it. Raises SolveError."""
@@ -106,8 +119,8 @@ class Attempts:
         if informed and chosen and count_nodes(setups) > 1000 and not setups[0].problem.model.dt:
             # So fine a mesh suggests a guess that tumbles. If it leads nowhere soon, drop it.
             yield _brief(self._varied(setups, 0), _CLOSE)
-            setups = first_setups(self.method, Phases([setups[0].problem]), None)[0]
-        elif informed:
+            return
+        if informed:
             yield self._varied(setups, 0), _CLOSE
         guided = [_held(setup, 1 / 3) for setup in setups]
         if len(setups) == 1 and open_ended(setups[0].problem):
@@ -162,26 +175,42 @@ class Attempts:
             if (found := self._try(*attempt)).outcome.result.ok:
                 return found
             failures.append(found)
+            if self.exhausted:
+                break
         # The attempt that came nearest to meeting the constraints shows best what is wrong.
         last = min(failures, key=lambda f: np.nan_to_num(abs(f.outcome.excess).sum(), nan=np.inf))
-        raise last.failure(explain_failure(last.transcription, last.outcome, last.paths))
+        message = explain_failure(last.transcription, last.outcome, last.paths)
+        raise last.failure(message + OUT_OF_WORK * self.exhausted)
 
     def _try(self, setups: list[Setup], options: dict) -> Iterate:
         width, nodes = max(s.stage.n + s.stage.m for s in setups), count_nodes(setups)
         require_memory(4e3 * width * nodes, f"A mesh of {nodes:,} nodes", "Use a coarser one.")
         transcription = Transcription(self.statement, setups, cost_size(setups, 1e-4))
+        work = _step_work(setups)
+        steps = min(options["max_iter"], max(math.ceil(self._left / work), 0))
         outcome = transcription.assembly.solve(
             warm=isinstance(setups[0].guess, Path),
             tol=min(max(self.method.tol / 100, 1e-12), 1e-7),
             verbose=self.method.verbose > 1,
             # Or IPOPT may chase a cost that falls without limit where the dynamics are broken.
-            options=options | {"theta_max_fact": 10},
+            options=options | {"theta_max_fact": 10, "max_iter": steps},
         )
         self.iterations += outcome.result.iterations
+        self._left -= work * (outcome.result.iterations + 1)
+        self.solved |= outcome.result.ok
         if self.method.verbose and not outcome.result.ok:
             print(f"On {nodes} nodes the optimiser {outcome.result.reason}.")
         paths = [phase.read(outcome) for phase in transcription.phases]
         return Iterate(setups, transcription, outcome, paths)
+
+
+def _step_work(setups: Sequence[Setup]) -> float:
+    """What one of IPOPT's steps costs: the unknowns, their fill if wide, and the derivatives."""
+    work = 0.0
+    for setup in setups:
+        width, length = setup.stage.n + setup.stage.m, setup.stage.path.hessian.n_instructions()
+        work += len(setup.mesh.nodes) * (width * max(width / 12, 1) + length / 1000)
+    return work
 
 
 def _brief(setups: list[Setup], options: dict) -> Attempt:

@@ -20,6 +20,7 @@ from octl.nlp import Outcome, evaluate
 if TYPE_CHECKING:
     from octl.collocation.method import Collocation
 
+OUT_OF_WORK = "\nIt stopped at its limit of work. Collocation(effort=10) allows ten times as much."
 _ROOT_ADVICE = (
     "np.sqrt, np.hypot, np.linalg.norm and fractional powers have no derivative at zero, and a "
     "root or logarithm has no value below it. Use octl.norm(v) for a length that may vanish, "

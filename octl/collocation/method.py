@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from octl.collocation.adapt import converge
+from octl.collocation.attempts import Attempts
 from octl.collocation.diagnose import check_tables
 from octl.collocation.magnitudes import joined_leg
 from octl.collocation.schemes import SCHEMES
@@ -14,7 +15,7 @@ from octl.collocation.solution import Optimum
 from octl.collocation.start import first_setups
 from octl.collocation.target import with_targets
 from octl.core.checks import numbers, one_of, positive, whole
-from octl.core.errors import ModelError, UnsupportedError
+from octl.core.errors import ModelError, SolveError, UnsupportedError
 from octl.core.features import Feature
 from octl.core.method import KINDS, Method
 from octl.core.phases import Phases
@@ -31,6 +32,7 @@ class Collocation(Method):
 
     `guess` is a solution, trajectory or policy; or a dict from states, controls, free parameters
     and "horizon" to a constant or to values spread evenly in time; for `Phases`, also a list.
+    A solution, trajectory or policy from which IPOPT gets nowhere is dropped.
 
     | Setting | |
     |---|---|
@@ -39,6 +41,7 @@ class Collocation(Method):
     | `degree` | of Radau's polynomials; for shooting, the RK4 steps in each interval |
     | `refine` | False keeps the first mesh: `error` is then reported, whatever its size |
     | `max_nodes` | where refinement gives up |
+    | `effort` | how many times the usual limit of work to allow before giving up |
     | `verbose` | 1 prints each round, and 2 IPOPT's log as well |
 
     Returns an `Optimum`. Raises SolveError, saying what could not be met, if there is none.
@@ -52,6 +55,7 @@ class Collocation(Method):
     degree: int | None = None
     refine: bool = True
     max_nodes: int = 10_000
+    effort: float = 1
     verbose: int = 0
 
     supports: ClassVar = frozenset(Feature) - KINDS - {Feature.NOISE, Feature.DISTURBANCES} | {
@@ -62,6 +66,7 @@ class Collocation(Method):
     def __post_init__(self) -> None:
         if not 1e-11 <= positive("tol", self.tol) < 1:
             raise ModelError(f"`tol` is relative, and must lie in [1e-11, 1), but is {self.tol:g}.")
+        self._set(effort=positive("effort", self.effort))
         one_of("scheme", self.scheme, SCHEMES)
         self._set(max_nodes=whole("max_nodes", self.max_nodes), verbose=int(self.verbose))
         if self.degree is not None:
@@ -109,12 +114,23 @@ class Collocation(Method):
         return best
 
     def _solve(self, statement: Phases, guess: Any) -> Optimum:
-        best = converge(self, statement, *first_setups(self, statement, guess, split=True))
+        best = self._from(statement, guess, split=True)
         pairs = zip(best.phases, statement.problems, strict=True)
         legs = [joined_leg(leg, problem, self.tol) for leg, problem in pairs]
         if all(legs):
             return best.replace(phases=tuple(legs))
-        return converge(self, statement, *first_setups(self, statement, guess))
+        return self._from(statement, guess, split=False)
+
+    def _from(self, statement: Phases, guess: Any, split: bool) -> Optimum:
+        setups, informed = first_setups(self, statement, guess, split=split)
+        attempts = Attempts(self, statement, setups)
+        try:
+            return converge(attempts, setups, informed)
+        except SolveError:
+            if not informed or attempts.solved or attempts.exhausted:
+                raise
+        # A path that tumbles, or that only grazes its goal, is worse than no guess.
+        return self.replace(guess=None)._from(statement, None, split)
 
 
 def as_phases(statement: Problem | Phases) -> Phases:

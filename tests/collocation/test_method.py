@@ -75,6 +75,35 @@ def test_another_start_or_parameter_builds_nothing():
     assert assembly._program.cache_info().misses == built
 
 
+def test_a_problem_stated_afresh_builds_nothing_unless_its_formulas_differ():
+    def cost(start, gain):
+        return octl.solve(
+            regulator(initial=[start]).replace(model=scalar(lambda u: gain * u.u))
+        ).cost
+
+    cost(1, 0.7)
+    built = assembly._program.cache_info().misses
+    assert cost(2, 0.7) == pytest.approx(4 * np.tanh(0.7) / 0.7)
+    assert assembly._program.cache_info().misses == built
+    assert cost(2, 0.8) == pytest.approx(4 * np.tanh(0.8) / 0.8)
+
+
+def test_tables_of_one_shape_are_not_mistaken_for_each_other():
+    for speed in (2, 3):
+        drift = octl.LookupTable(np.arange(6), np.full(6, speed), outside="hold")
+        model = scalar(lambda x, u, drift=drift: u.u + drift(x.x), 0, 1)
+        assert octl.solve(quickest(model, [0], [4])).cost == pytest.approx(4 / (speed + 1))
+
+
+def test_a_guess_that_only_grazes_the_target_is_dropped():
+    # The disc lies just behind the car, which must drive nearly a full circle.
+    problem = octl.systems.dubins_car().replace(initial=[0.58, -0.1, -0.18])
+    run = octl.simulate(problem, lambda x, t=0: [0.0], duration=0.01)
+    best = octl.solve(problem, Collocation(guess=run))
+    assert 1.5 * np.pi < best.cost < 2 * np.pi
+    assert np.hypot(*best.trajectory.x[-1, :2]) == pytest.approx(0.5)
+
+
 def test_a_policy_leads_to_the_turn_that_it_reaches():
     swing = pendulum().replace(horizon=3, initial=[6.2, 0], final=[0, 0])
     policy = octl.Policy(swing.model, lambda x: -20 * np.sin(x.theta) - 5 * x.omega)
@@ -224,6 +253,16 @@ def test_refinement_that_runs_out_of_nodes_raises():
 
 
 @pytest.mark.parametrize(
+    ("name", "share", "message"),
+    [("shuttle", 1e-3, "ran out of iterations"), ("hypersensitive", 1e-3, "did not reach tol")],
+)
+def test_work_is_limited_and_the_error_says_so(name, share, message):
+    with pytest.raises(SolveError, match=f"(?s){message}.*limit of work") as caught:
+        octl.solve(example(name)[0], Collocation(effort=share))
+    assert isinstance(caught.value.last, octl.Trajectory)
+
+
+@pytest.mark.parametrize(
     ("attempt", "message"),
     [
         (lambda: octl.solve(regulator(running_cost=1)), "nothing to minimise"),
@@ -235,6 +274,7 @@ def test_refinement_that_runs_out_of_nodes_raises():
         (lambda: Collocation(scheme="trapezoid"), "Did you mean `trapezoidal`"),
         (lambda: Collocation(intervals=[0, 0.5, 0.2]), "increase"),
         (lambda: Collocation(tol=0), "`tol`"),
+        (lambda: Collocation(effort=0), "`effort`"),
     ],
 )
 def test_mistakes_are_refused(attempt, message):

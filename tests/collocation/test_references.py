@@ -57,6 +57,13 @@ def test_the_control_does_what_is_claimed_when_scipy_integrates_it(name):
     assert z[0] + float(terminal) == pytest.approx(best.cost, abs=10 * best.error + 1e-9)
 
 
+@pytest.mark.parametrize("half_turns", [1, 2, 3, 5])
+def test_an_oscillator_whose_costates_are_infinite(half_turns):
+    """Each half turn takes π and ends 2 nearer. A miss of ε would change the time by about √ε."""
+    problem = problems.oscillator()[0].replace(initial=[2 * half_turns, 0])
+    check(problem, None, half_turns * np.pi, 0)
+
+
 def test_switching_times_are_exact():
     run = solved("robot_arm").trajectory
     t = run.control_curve.breaks[1:-1]

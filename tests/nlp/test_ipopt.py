@@ -39,6 +39,13 @@ def test_failure_is_reported(projection):
     assert "no point" in result.reason
 
 
+def test_a_program_that_cannot_start_takes_no_steps():
+    x = ca.SX.sym("x")
+    result = Program(x, x**2, ca.vertcat(x - 1, x**2 - 4)).solve([0])
+    assert "more equations" in result.reason
+    assert result.iterations == 0
+
+
 LONG_SOLVE = """
 import casadi as ca, numpy as np
 from octl.nlp import Program
