@@ -1,30 +1,12 @@
-"""Small loops that iLQR's passes share, and how they are all compiled.
+"""Small loops that iLQR's passes share.
 
 The first plan on a new install waits for Numba, which is slow over each loop, allocation and
 reference count that it meets. So the passes allocate nothing, and each loop is written once.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 
-from octl.native.jit import jit
-
-_BARE = {"_nrt": False, "no_cfunc_wrapper": True}
-
-
-def entry(function: Callable[..., Any]) -> Any:
-    """As `jit`, for a function that allocates nothing."""
-    compiled = jit(function)
-    compiled.targetoptions |= _BARE
-    return compiled
-
-
-def routine(function: Callable[..., Any]) -> Any:
-    """For what only an `entry` calls. Unlike `inlined`, it is not compiled anew at each call."""
-    return numba.njit(no_cpython_wrapper=True, error_model="numpy", **_BARE)(function)
+from octl.native.jit import routine
 
 
 @routine

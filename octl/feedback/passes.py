@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octl.feedback.kernels import combine, copy, entry, keep_finite, routine
+from octl.feedback.kernels import combine, copy, keep_finite
 from octl.feedback.quadratic import minimise, pull_back, push_forward
-from octl.native.jit import evaluate
+from octl.native.jit import entry, evaluate, routine
 
 # Rows of `Stepping.code`. A formula that is not needed has the address 0.
 VALUE, SLOPE, CURVATURE, PATH_VALUE, PATH_SLOPE, END_VALUE, END_SLOPE, SHORTCUT = range(8)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from octl.feedback.kernels import routine
+from octl.native.jit import routine
 
 
 @routine

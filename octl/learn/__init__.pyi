@@ -25,8 +25,8 @@ from .learner import Learner as Learner
 from .log import Log as Log
 from .model_based import GaussianProcess as GaussianProcess
 from .model_based import ModelBased as ModelBased
-from .model_based import Neural as Neural
-from .model_based import Polynomial as Polynomial
+from .regressors import Neural as Neural
+from .regressors import Polynomial as Polynomial
 from .stability import ExpectedTD as ExpectedTD
 from .stability import expected_td as expected_td
 from .tabular.counting import UCBVI as UCBVI

@@ -15,6 +15,8 @@ from numba.extending import intrinsic
 
 from octl.native.compiler import add_compile_seconds
 
+_BARE = {"_nrt": False, "no_cfunc_wrapper": True}
+
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile on first use and cache on disk. The code releases the GIL, for `parallel`.
@@ -32,10 +34,21 @@ def _digest(folder: Path) -> str:
     return hex(zlib.crc32(b"".join(map(Path.read_bytes, sorted(folder.glob("*.py"))))))
 
 
+def entry(function: Callable[..., Any]) -> Any:
+    """As `jit`, but quicker to compile, for a function that allocates nothing."""
+    compiled = jit(function)
+    compiled.targetoptions |= _BARE
+    return compiled
+
+
+def routine(function: Callable[..., Any], **options: Any) -> Any:
+    """For a helper of jitted code that allocates nothing. It is compiled once for all its calls."""
+    return numba.njit(no_cpython_wrapper=True, error_model="numpy", **_BARE, **options)(function)
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """For a small helper of jitted code: always inlined, allocating nothing, quick to compile."""
-    bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=True, error_model="numpy", **bare)(function)
+    return routine(function, forceinline=True)
 
 
 @intrinsic

@@ -15,8 +15,8 @@ from octl.core.errors import ModelError
 from octl.core.frozen import Frozen
 from octl.core.space import Space
 from octl.core.tracing import flat, trace
-from octl.learn.model_based.encoding import Encoding
-from octl.learn.model_based.regressors import Polynomial, spread_out
+from octl.learn.encoding import Encoding
+from octl.learn.regressors import Polynomial, spread_out
 from octl.native import Formula, Table, keeping_tables
 
 _MOST_DENSE = 5000

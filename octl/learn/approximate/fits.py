@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 from octl.core.errors import ModelError
 from octl.core.space import Space
 from octl.learn.approximate.features import Basis, Frame, basis_for
-from octl.learn.model_based.regressors import Neural
+from octl.learn.regressors import Neural
 from octl.native import Table
 
 _MOST_FACTORED = 2500

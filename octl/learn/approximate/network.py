@@ -6,7 +6,7 @@ import casadi as ca
 import numpy as np
 
 from octl.learn.approximate.arena import Arena
-from octl.learn.model_based.regressors import Polynomial
+from octl.learn.regressors import Polynomial
 from octl.native import Formula, Table, keeping_tables
 
 

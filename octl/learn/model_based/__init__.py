@@ -2,7 +2,6 @@
 
 from octl.learn.model_based.gaussian_process import GaussianProcess
 from octl.learn.model_based.method import ModelBased
-from octl.learn.model_based.regressors import Neural, Polynomial
 from octl.learn.model_based.solution import ModelBasedSolution
 
-__all__ = ["GaussianProcess", "ModelBased", "ModelBasedSolution", "Neural", "Polynomial"]
+__all__ = ["GaussianProcess", "ModelBased", "ModelBasedSolution"]

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from octl.core.checks import positive, whole
-from octl.learn.model_based.regressors import Fit, Regressor, spread, spread_out
+from octl.learn.regressors import Fit, Regressor, spread, spread_out
 
 # Ranges of the hyperparameters, for inputs and outputs of size 1, and the length scales' prior.
 _LENGTHS, _AMPLITUDES = (0.1, 300.0), (0.3, 100.0)

@@ -11,8 +11,8 @@ from octl.core.features import Feature
 from octl.core.grid import Grid
 from octl.learn.learner import Learner
 from octl.learn.model_based.gaussian_process import GaussianProcess
-from octl.learn.model_based.regressors import Neural, Polynomial, Regressor
 from octl.learn.model_based.solution import ModelBasedSolution
+from octl.learn.regressors import Neural, Polynomial, Regressor
 
 _REGRESSORS = {"gaussian_process": GaussianProcess(), "linear": Polynomial(), "neural": Neural()}
 

@@ -10,7 +10,7 @@ from octl.core.method import solve
 from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.feedback import MPC
-from octl.learn.model_based.encoding import Encoding
+from octl.learn.encoding import Encoding
 from octl.learn.model_based.replanning import Replanning
 from octl.learn.model_based.statement import rate_of, sampled, spanning, stepped
 from octl.learn.model_based.world import World

@@ -7,7 +7,7 @@ import casadi as ca
 import numpy as np
 from scipy.spatial import KDTree
 
-from octl.learn.model_based.regressors import spread_out
+from octl.learn.regressors import spread_out
 
 _INSIDE, _OUTSIDE = 64, 192
 # Weighting the distance to the examples inside by this makes a region a bounded neighbourhood of

@@ -13,8 +13,8 @@ from octl.core.runge_kutta import RK4
 from octl.core.space import Box, Space
 from octl.core.variables import Angle, Real
 from octl.learn.model_based.region import Region
-from octl.learn.model_based.regressors import Fit, Regressor, spread
 from octl.learn.model_based.world import World
+from octl.learn.regressors import Fit, Regressor, spread
 from octl.learn.source import Source
 
 _CORRECTIONS, _PROBES = 2, 100

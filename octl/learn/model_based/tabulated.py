@@ -9,9 +9,9 @@ from octl.core.grid import Grid
 from octl.core.model import Model
 from octl.core.problem import Problem
 from octl.learn.model_based.mesh import Mesh, thinned
-from octl.learn.model_based.regressors import combinations
 from octl.learn.model_based.statement import rate_of, sampled
 from octl.learn.model_based.world import World
+from octl.learn.regressors import combinations
 from octl.learn.source import Source
 from octl.native import Table
 

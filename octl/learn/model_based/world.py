@@ -7,11 +7,11 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from octl.core.space import Box
-from octl.learn.model_based.encoding import Encoding
+from octl.learn.encoding import Encoding
 from octl.learn.model_based.ranges import widest
 from octl.learn.model_based.region import Region
-from octl.learn.model_based.regressors import Fit, Regressor, spread
 from octl.learn.model_based.solution import Transitions
+from octl.learn.regressors import Fit, Regressor, spread
 from octl.learn.source import Source, Transition
 
 # A state within this share of its range from a bound has run into it.

@@ -10,7 +10,7 @@ import octl
 from octl.learn import GaussianProcess, Neural, Polynomial
 from octl.learn.model_based.gaussian_process import _surprise
 from octl.learn.model_based.region import Region
-from octl.learn.model_based.regressors import combinations
+from octl.learn.regressors import combinations
 
 KINDS = [GaussianProcess(points=60), Polynomial(4), Neural((8, 8))]
 
