@@ -104,7 +104,9 @@ def converge(attempts: Attempts, setups: list[Setup], informed: bool) -> Optimum
             if count_nodes(setups) > method.max_nodes:
                 break
     best = best or Verdict(found, setups, tail.cost)
-    message = explain_stall(best.estimates.values(), best.error, best.size, method, count)
+    message = explain_stall(
+        best.estimates.values(), best.error, best.size, tol, method.max_nodes, count
+    )
     raise best.found.failure(message + OUT_OF_WORK * attempts.exhausted)
 
 

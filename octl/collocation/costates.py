@@ -17,7 +17,7 @@ def costate_curve(mesh: Mesh, nu: np.ndarray, pulls: np.ndarray, held: np.ndarra
     pulls = np.where(np.isfinite(pulls), pulls, 0)
     # The gradient of one interval's equations with respect to its first and its last state.
     left, right = np.empty((2, len(mesh.degrees), nu.shape[1]))
-    for table, k, nodes in mesh.groups():
+    for table, k, nodes in mesh.groups:
         left[k] = -table.differences[:, 0] @ nu[nodes[:, :-1]]
         right[k] = table.differences[:, -1] @ nu[nodes[:, :-1]]
     if mesh.scheme == "shooting":
@@ -25,7 +25,7 @@ def costate_curve(mesh: Mesh, nu: np.ndarray, pulls: np.ndarray, held: np.ndarra
     last = right[-1:] - pulls[-1:]
     if mesh.scheme != "radau":
         values = np.zeros((len(mesh.nodes), nu.shape[1]))
-        for table, k, nodes in mesh.groups():
+        for table, k, nodes in mesh.groups:
             np.add.at(
                 values, nodes, mesh.widths[k, None, None] * (table.slopes.T @ nu[nodes[:, :-1]])
             )
@@ -37,7 +37,7 @@ def costate_curve(mesh: Mesh, nu: np.ndarray, pulls: np.ndarray, held: np.ndarra
     # mirror images of the points, so a curve through those and the next start gains a degree.
     following, pieces = np.vstack([left[1:], last]), []
     held = held[mesh.firsts[1:]]
-    for table, k, nodes in mesh.groups():
+    for table, k, nodes in mesh.groups:
         mirrored, degree = 1 - table.nodes[::-1], len(table.nodes) - 1
         values = basis(mirrored, degree) @ fit(table.nodes[1:]) @ nu[nodes[:, :-1]]
         values[:, -1] = np.where(held[k, None], values[:, -1], following[k])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from octl.core.problem import Problem
 from octl.core.space import labels_of
 from octl.core.variables import Free
 from octl.nlp import Outcome, evaluate
-
-if TYPE_CHECKING:
-    from octl.collocation.method import Collocation
 
 OUT_OF_WORK = "\nIt stopped at its limit of work. Collocation(effort=10) allows ten times as much."
 _ROOT_ADVICE = (
@@ -79,18 +76,21 @@ def _impulsive(transcription: Transcription) -> list[str]:
 
 
 def explain_stall(
-    estimates: Iterable[Estimate], error: float, size: float, method: "Collocation", rounds: int
+    estimates: Iterable[Estimate],
+    error: float,
+    size: float,
+    tol: float,
+    max_nodes: int,
+    rounds: int,
 ) -> str:
     """Which error refinement could not bring within the tolerance."""
     found = [(error / size / 1e3, "the cost")]
     for e in estimates:
         problem, mesh = e.problem, e.path.mesh
-        labels = problem.model.states.labels
-        clauses = (
-            [f"`{text}`" for text in problem.constraints.labels] if problem.constraints else []
-        )
+        labels, names = problem.model.states.labels, _result_names(problem)[0]
+        clauses = names[1 + len(labels) + len(problem.integrals) :]
         kinds = [
-            (e.strays, [f"the dynamics of `{label}`" for label in labels]),
+            (e.strays, names[1:]),
             (e.breaches, [f"the bound on `{label}`" for label in labels] + clauses),
             (
                 np.column_stack([e.cost, e.gap])[:, None] / size,
@@ -98,13 +98,13 @@ def explain_stall(
                 + [f"the choice of `{label}`" for label in problem.model.controls.labels],
             ),
         ]
-        for errors, names in kinds:
+        for errors, parts in kinds:
             k, j, i = np.unravel_index(errors.argmax(), errors.shape)
             time = e.path.times(mesh.breaks[k] + e.s[j] * mesh.widths[k])
-            found.append((errors.max(), f"{names[i]} near t = {time:.4g}"))
+            found.append((errors.max(), f"{parts[i]} near t = {time:.4g}"))
     return (
-        f"Collocation did not reach tol = {method.tol:g} in {rounds} rounds of refinement and "
-        f"max_nodes = {method.max_nodes:,}. The cost's relative error is about {error / size:.1e}, "
+        f"Collocation did not reach tol = {tol:g} in {rounds} rounds of refinement and "
+        f"max_nodes = {max_nodes:,}. The cost's relative error is about {error / size:.1e}, "
         f"and the worst part is {max(found)[1]}.\nThe problem may have no optimum: a control that "
         "enters linearly needs bounds. Else smooth or split at any jump, or loosen `tol`."
     )

@@ -1,13 +1,13 @@
 """How wrong a path is, judged against the continuous problem between its points."""
 
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from octl.collocation.path import Path
 from octl.collocation.scaling import Scales
-from octl.collocation.schemes import basis, samples
+from octl.collocation.schemes import basis, derivative, samples
 from octl.collocation.stage import Stage
 from octl.core.piecewise import Piecewise
 from octl.core.problem import Problem
@@ -55,8 +55,8 @@ class Estimate:
         rates[:, [0, -1]] = _or(rates[:, [0, -1]], rates[:, [1, -2]])
         self.undefined = ~np.isfinite(rates).all(axis=(1, 2))
         rates, self.g = _or(rates, 0), _or(self.g, 0)
-        derivative = 2 * chebyshev.chebder(np.eye(terms := path.state.coefficients.shape[1]))
-        velocity = basis(self.s, terms - 1) @ derivative @ path.state.coefficients
+        terms = path.state.coefficients.shape[1]
+        velocity = basis(self.s, terms - 1) @ derivative(terms) @ path.state.coefficients
         self.rates = self.spans[:, None, None] * rates
         residual = self.rates[..., 1 : 1 + n] - velocity
         self.strays = np.abs(self._integrals @ residual) / scales.sizes[:n]
@@ -110,7 +110,8 @@ class Estimate:
         sizes, mesh, chosen = self.scales.sizes[: stage.n], path.mesh, stage.on_states
         inside = np.minimum(self.x - states.lo, states.hi - self.x)
         g = np.where(stage.equalities, -np.abs(self.g), self.g)
-        g = np.where(chosen & ~stage.equalities, _with_dips(self.s, g), g)
+        if (obstacles := chosen & ~stage.equalities).any():
+            g = np.where(obstacles, _with_dips(self.s, g), g)
         reach = self.reach + 1e-6 * self.scales.path[self.rates.shape[2] :]
         # Controls are a degree less accurate than states, and their breaches do not add up.
         self.breaches = np.concatenate([-inside / sizes, -g / reach * np.where(chosen, 1, 0.1)], 2)
@@ -170,8 +171,10 @@ class Estimate:
 
 def _beside(*parts: np.ndarray) -> np.ndarray:
     """The parts side by side, (intervals · samples, columns). The first has the full shape."""
-    shape = parts[0].shape[:2]
-    joined = np.concatenate([np.broadcast_to(p, (*shape, p.shape[-1])) for p in parts], axis=2)
+    ends = list(accumulate(part.shape[-1] for part in parts))
+    joined = np.empty((*parts[0].shape[:2], ends[-1]))
+    for part, end in zip(parts, ends, strict=True):
+        joined[..., end - part.shape[-1] : end] = part
     return joined.reshape(-1, joined.shape[2])
 
 

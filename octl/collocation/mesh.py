@@ -1,7 +1,6 @@
 """Where a phase's unknowns lie in time."""
 
 import math
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -48,7 +47,7 @@ class Mesh(Frozen):
     @cached_property
     def nodes(self) -> np.ndarray:
         nodes = np.empty(self.firsts[-1] + 1)
-        for table, k, members in self.groups():
+        for table, k, members in self.groups:
             nodes[members] = self.breaks[k, None] + self.widths[k, None] * table.nodes
         nodes[self.firsts] = self.breaks
         return nodes
@@ -62,7 +61,7 @@ class Mesh(Frozen):
     def weights(self) -> np.ndarray:
         """Quadrature weights for the points, which add up to 1."""
         weights = np.zeros(len(self.nodes))
-        for table, k, members in self.groups():
+        for table, k, members in self.groups:
             np.add.at(weights, members, self.widths[k, None] * table.weights)
         return weights[self.points]
 
@@ -72,27 +71,31 @@ class Mesh(Frozen):
         owners = np.repeat(np.arange(len(self.degrees)), self.degrees)
         return owners if len(owners) == len(self.points) else np.append(owners, owners[-1])
 
-    def groups(self) -> Iterator[tuple[Rule, np.ndarray, np.ndarray]]:
+    @cached_property
+    def groups(self) -> list[tuple[Rule, np.ndarray, np.ndarray]]:
         """For each degree: its rule, its intervals, and their nodes, (intervals, degree + 1)."""
-        yield from self._groups
+        groups = [(d, np.flatnonzero(self.degrees == d)) for d in sorted({*self.degrees.tolist()})]
+        return [
+            (rule(self.scheme, d), k, self.firsts[k, None] + np.arange(d + 1)) for d, k in groups
+        ]
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """Each interval's quadrature, (intervals, n), of `values` at the points."""
         values = self.on_nodes(values)
         totals = np.empty((len(self.degrees), values.shape[1]))
-        for table, k, members in self.groups():
+        for table, k, members in self.groups:
             totals[k] = self.widths[k, None] * (table.weights @ values[members])
         return totals
 
     def on_nodes(self, values: np.ndarray) -> np.ndarray:
         """`values` at the points, with the nearest repeated at a node that is not one."""
-        return values[np.clip(np.arange(len(self.nodes)) - self.points[0], 0, len(values) - 1)]
+        return values.take(np.arange(len(self.nodes)) - self.points[0], axis=0, mode="clip")
 
     def curve(self, values: np.ndarray, *, at_nodes: bool = False) -> Piecewise:
         """The polynomials through `values` at the points, or else at the nodes."""
         values = values if at_nodes else self.on_nodes(values)
         pieces = []
-        for table, k, members in self.groups():
+        for table, k, members in self.groups:
             used = (table.weights > 0) | at_nodes
             pieces.append((k, fit(table.nodes[used]) @ values[members[:, used]]))
         return self.join(pieces)
@@ -125,10 +128,3 @@ class Mesh(Frozen):
                 parts.append((j, firsts[j] + i, weight))
         rows, columns, weights = map(np.concatenate, zip(*parts, strict=True))
         return rows, columns, weights
-
-    @cached_property
-    def _groups(self) -> list[tuple[Rule, np.ndarray, np.ndarray]]:
-        groups = [(d, np.flatnonzero(self.degrees == d)) for d in sorted({*self.degrees.tolist()})]
-        return [
-            (rule(self.scheme, d), k, self.firsts[k, None] + np.arange(d + 1)) for d, k in groups
-        ]

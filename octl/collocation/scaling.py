@@ -7,6 +7,7 @@ import numpy as np
 from octl.collocation.path import Path, Sketch
 from octl.collocation.stage import Stage
 from octl.core.problem import Problem
+from octl.core.space import Box, Space
 from octl.nlp import Element, evaluate
 
 _STEPS = np.logspace(-13, 13, 27)
@@ -66,9 +67,10 @@ def next_scales(stage: Stage, path: Path, old: Scales) -> Scales:
     sizes = _extent(np.hstack(values), stage.n, 1e-3)
     # What stayed at zero has no size of its own.
     sizes = np.where(sizes > 1e-7 * old.sizes, np.maximum(sizes, old.floors), old.sizes)
-    scales = _complete(stage, path, sizes, old.floors)
-    steps = _end_steps(stage, path, sizes)
-    terminal = variation(stage.ends, path.ends(stage.free), path.p, steps, 1e-6)[0]
+    scales, terminal = (
+        _complete(stage, path, sizes, old.floors),
+        _at_ends(stage, path, sizes, 1e-6)[0],
+    )
     # A constant part, such as the Earth's radius in a height, must not loosen the tolerance.
     whole = np.abs(path.accrued[:, 0]).sum() + terminal
     return scales._replace(cost=max(min(abs(path.cost), whole), whole / 100))
@@ -89,18 +91,21 @@ def variation(
 
 
 def _complete(stage: Stage, sketch: Sketch, sizes: np.ndarray, floors: np.ndarray) -> Scales:
-    inputs, steps = sketch.inputs(_SPREAD, stage.free), _end_steps(stage, sketch, sizes)
+    inputs, ends = sketch.inputs(_SPREAD, stage.free), _at_ends(stage, sketch, sizes, 0.1)
     path = variation(stage.path, inputs, sketch.p, sizes, 0.1)
     path += _finite(np.abs(evaluate(stage.path.values, inputs, sketch.p)[0])).mean(axis=0)
-    ends = variation(stage.ends, sketch.ends(stage.free), sketch.p, steps, 0.1)
     typical = path[0] + ends[0]
     path, ends = (np.where(part > 0, part, 1) for part in (path, ends))
     return Scales(sizes, floors, path, ends, typical, typical)
 
 
-def _end_steps(stage: Stage, sketch: Sketch, sizes: np.ndarray) -> np.ndarray:
+def _at_ends(stage: Stage, sketch: Sketch, sizes: np.ndarray, step: float) -> np.ndarray:
+    """The variation of the terminal cost and of the conditions at the ends."""
+    if not stage.ends.has_cost and stage.ends.results == 1:
+        return np.zeros(1)
     x, q = sizes[: stage.n], sizes[stage.n + stage.m :]
-    return np.concatenate([x, x, q, [0, sketch.duration]])
+    sizes = np.concatenate([x, x, q, [0, sketch.duration]])
+    return variation(stage.ends, sketch.ends(stage.free), sketch.p, sizes, step)
 
 
 def _extent(values: np.ndarray, states: int, least: float) -> np.ndarray:
@@ -110,9 +115,9 @@ def _extent(values: np.ndarray, states: int, least: float) -> np.ndarray:
     return np.where(moves, np.maximum(ranges, least * sizes), sizes)
 
 
-def _limits(problem: Problem, stage: Stage, *boxes: object) -> np.ndarray:
+def _limits(problem: Problem, stage: Stage, *boxes: Space | Box) -> np.ndarray:
     q = np.array(problem.model.p_box)[:, stage.free]
-    return np.hstack([*(np.array([box.lo, box.hi]) for box in boxes), q])  # type: ignore[attr-defined]
+    return np.hstack([*(np.array([box.lo, box.hi]) for box in boxes), q])
 
 
 def _responses(stage: Stage, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,7 @@ def rule(scheme: str, degree: int) -> Rule:
     roots = legendre.legroots([0] * (degree - 1) + [-1, 1]).real
     weights = (1 + roots) / (2 * degree**2 * legendre.legval(roots, [0] * (degree - 1) + [1]) ** 2)
     nodes = np.concatenate([[0], (roots[:-1] + 1) / 2, [1]])
-    slopes = 2 * basis(nodes[1:], degree) @ chebyshev.chebder(fit(nodes))
+    slopes = basis(nodes[1:], degree) @ derivative(degree + 1) @ fit(nodes)
     # Weighted like this, the equations' multipliers are the costates.
     weights = np.append(0, weights)
     return Rule(nodes, weights[1:, None] * slopes, np.diag(weights)[1:], weights)
@@ -60,7 +60,18 @@ def basis(s: np.ndarray, terms: int) -> np.ndarray:
 
 def fit(s: np.ndarray) -> np.ndarray:
     """The matrix from values at `s` to Chebyshev coefficients."""
-    return np.linalg.inv(basis(s, len(s)))
+    return _fit(tuple(s.tolist()))
+
+
+@cache  # Only the points of rules and of samples ever come here.
+def _fit(s: tuple[float, ...]) -> np.ndarray:
+    return np.linalg.inv(basis(np.array(s), len(s)))
+
+
+@cache
+def derivative(terms: int) -> np.ndarray:
+    """The matrix from Chebyshev coefficients on [0, 1] to those of the derivative."""
+    return 2 * chebyshev.chebder(np.eye(terms))
 
 
 class Samples(NamedTuple):

@@ -62,11 +62,11 @@ def coarsened(setup: Setup) -> Setup:
     problem, breaks = setup.problem, setup.mesh.breaks
     if problem.model.dt or len(setup.mesh.nodes) < 130:
         return setup
-    stage, controls = stage_of(problem), problem.model.controls
-    orders = (stage.linear & (controls.lo < controls.hi)).astype(int)
+    stage = stage_of(problem)
+    orders = _first_orders(problem, stage)
     places = np.linspace(0, len(breaks) - 1, int(_fewest(stage, setup.guess, orders)) + 1)
     breaks = np.interp(places, np.arange(len(breaks)), breaks)
-    mesh = Mesh.plain("radau", breaks, 3 if orders.any() else 6, orders)
+    mesh = Mesh.plain("radau", breaks, _first_degree(orders), orders)
     return setup._replace(stage=stage, mesh=mesh)
 
 
@@ -180,8 +180,7 @@ def _mesh(
 ) -> Mesh:
     if dt := problem.model.dt:
         return stepped(round(sketch.duration / dt), stage.m)
-    controls, intervals = problem.model.controls, method.intervals
-    orders = (stage.linear & (controls.lo < controls.hi) & method.refines).astype(int)
+    intervals, orders = method.intervals, _first_orders(problem, stage) * method.refines
     if (
         isinstance(sketch, Path)
         and sketch.mesh.scheme == method.scheme == "radau"
@@ -195,7 +194,17 @@ def _mesh(
         breaks = np.linspace(0, 1, (intervals or 50) + 1)
     else:
         breaks = _along(sketch, sizes[: stage.n], _fewest(stage, sketch, orders), informed)
-    return Mesh.plain(method.scheme, breaks, method.degree or (3 if orders.any() else 6), orders)
+    return Mesh.plain(method.scheme, breaks, method.degree or _first_degree(orders), orders)
+
+
+def _first_orders(problem: Problem, stage: Stage) -> np.ndarray:
+    """A control that enters linearly starts constant on each interval, so that it cannot ring."""
+    controls = problem.model.controls
+    return (stage.linear & (controls.lo < controls.hi)).astype(int)
+
+
+def _first_degree(orders: np.ndarray) -> int:
+    return 3 if orders.any() else 6
 
 
 def _fewest(stage: Stage, sketch: Sketch, orders: np.ndarray) -> float:

@@ -194,7 +194,7 @@ class Phase:
             multipliers = old.costate(mesh.nodes[1:]) if old else np.zeros((len(mesh.nodes) - 1, 1))
         self.dynamics = add.rows(0, 0, scales.sizes[: self.n], multipliers)
         self.weights = np.zeros(len(mesh.nodes))
-        for table, k, nodes in mesh.groups():
+        for table, k, nodes in mesh.groups:
             i, j = np.nonzero(table.differences)
             values = -table.differences[i, j, None]
             add.linear.append((self.dynamics[nodes[:, i]], self.x[nodes[:, j]], values))

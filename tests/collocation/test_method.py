@@ -56,7 +56,11 @@ def test_a_discrete_model_matches_riccatis_recursion():
     problem = regulator(horizon=5, discount_rate=0.2, terminal_cost=lambda x: 3 * x.x**2)
     best, gamma = octl.solve(problem.replace(model=model)), math.exp(-0.1)
     for _ in range(10):
-        weight = 1 + 1.21 * gamma * weight / (1 + gamma * weight)
+        later = gamma * weight
+        weight = 1 + 1.21 * later / (1 + later)
+    following = 1.1 / (1 + later)
+    first = 1 + (later * following) ** 2 + 2 * later * following**2  # ℓ + λ₁ x₁
+    assert best.hamiltonian[0] == pytest.approx(first, rel=1e-7)
     assert best.cost == pytest.approx(weight, rel=1e-9)
     assert best.costates[0, 0] == pytest.approx(2 * weight, rel=1e-7)
     assert octl.simulate(problem.replace(model=model), best.policy).cost == pytest.approx(weight)

@@ -89,6 +89,22 @@ def test_constraints_hold_between_the_nodes():
     assert solved("bryson_denham").trajectory(np.linspace(0, 1, 10_001))[:, 0].max() < 1 / 9 + 2e-7
 
 
+def test_an_obstacle_thinner_than_the_samples_is_not_driven_through():
+    plane, radius = octl.Model(lambda u: u, states=["x", "y"], controls=["a", "b"]), 0.004
+    problem = problems.effort(
+        plane, 1, [-5, 0], [5, 0],
+        constraints=lambda x: (x.x - 1.234) ** 2 + (x.y - radius / 2) ** 2 >= radius**2,
+    )  # fmt: skip
+    x = octl.solve(problem).trajectory(np.linspace(0.62, 0.63, 2001))
+    assert np.hypot(*(x - [1.234, radius / 2]).T).min() == pytest.approx(radius, rel=0.01)
+
+
+def test_the_error_covers_the_tail_that_is_cut_off():
+    problem, _, optimum = problems.endless_offset()
+    best = octl.solve(problem, octl.Collocation(tol=1e-3))
+    assert 0 < optimum - best.cost < best.error < 1e-3 * optimum
+
+
 def test_chattering_ends_with_a_small_mesh():
     run = octl.solve(problems.fuller()[0]).trajectory
     assert len(run.t) < 300
