@@ -13,7 +13,6 @@ from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.method import solve
 from octl.core.policy import Value
-from octl.core.simulate import simulate
 from octl.mdp import Planner
 
 if TYPE_CHECKING:
@@ -92,24 +91,11 @@ def estimate(solution: "BridgeSolution") -> Accuracy | None:
 
 
 def _at_start(solution: "BridgeSolution", errors: np.ndarray) -> float:
-    """The error at the problem's start, or 0 if it has none on the grid.
-
-    Every grid in reach may blur the same detail, and so agree on a wrong value. The policy's real
-    cost shows that.
-    """
-    problem, (start, end) = solution.problem, solution.problem.initial_box
-    if (start != end).any() or not solution.grid.contains(start):
-        return 0.0
-    if not math.isfinite(value := float(solution.value(start))):
+    """The error at the problem's start, or 0 if it has none on the grid."""
+    if (start := solution._start()) is None:
         return 0.0
     mapped = float(Value.on_grid(solution.grid, np.nan_to_num(errors, posinf=0))(start))
-    if problem.model.noise is not None or solution.iterations is None:
-        return mapped
-    surprise = simulate(problem, solution.policy, paths=False).cost - value
-    if problem.horizon == math.inf and not problem.discount_rate:
-        # A policy that settles a fraction of a cell from the goal pays a little for ever.
-        surprise = min(surprise, 0)
-    return max(mapped, abs(surprise)) if math.isfinite(surprise) else mapped
+    return mapped if solution.iterations is None else max(mapped, solution._surprise(start))
 
 
 def _mean(values: np.ndarray, where: np.ndarray) -> float:

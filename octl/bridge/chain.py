@@ -22,7 +22,7 @@ from octl.mdp import MDP
 from octl.native import Formula, Table
 
 SUPPORTED = frozenset(Feature) - {
-    *(Feature.PHASES, Feature.REACHABILITY, Feature.MDP, Feature.ENVIRONMENT),
+    *(Feature.PHASES, Feature.REACHABILITY, Feature.MDP, Feature.ENVIRONMENT, Feature.LOG),
     *(Feature.DISTURBANCES, Feature.FREE_PARAMETERS, Feature.FINAL_STATE),
     *(Feature.BOUNDARY, Feature.INTEGRALS),
 }
@@ -65,7 +65,7 @@ def to_mdp(
     | Argument | |
     |---|---|
     | `actions` | a count of even levels for each control; name → count or levels; or an array |
-    | `dt` | by default `time_step(problem, grid)` |
+    | `dt` | by default `time_step(problem, grid)`; half that to hit a point with few `actions` |
     | `weights` | "linear" (2ⁿ nodes), "simplex" (n + 1; the default from n = 4) or "nearest" |
 
     Default actions grow in number with the grid. Nodes in the target, and those that break a
@@ -102,6 +102,9 @@ class Chain:
         frugal: bool = False,
     ) -> None:
         self.rules, self.grid, self.dt = rules, rules.grid, step_for(rules, dt)
+        if actions is not None and not (dt or rules.model.dt) and rules.thickening.any():
+            # A few controls, held for long, step over a point without ever landing on it.
+            self.dt /= 2 if len(actions_for(rules, actions)) <= 5**rules.model.controls.size else 1
         self.weights = weights or ("linear" if self.grid.ndim < 4 else "simplex")
         self._share = WEIGHTS[one_of("`weights` option", self.weights, WEIGHTS)]
         self.step = GridStep(rules, self.dt, interpolated=self.weights != "nearest")

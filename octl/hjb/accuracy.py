@@ -19,18 +19,25 @@ from octl.hjb.zoom import zoom
 
 _SAFETY = 1.25
 # An error is taken to fall by no less and no more than this when the spacing is halved.
-_SLOWEST, _FASTEST = 1.4, 18
+_SLOWEST, _UNEVEN, _FASTEST = 1.4, 1.7, 18
 # The edge counts as affecting a node if it moves the value by this share of a typical one.
 _NOTICED = 2e-3
 
 
 def richardson(
-    values: np.ndarray, grid: Grid, coarse: np.ndarray, coarser: np.ndarray, order: int
+    values: np.ndarray,
+    grid: Grid,
+    coarse: np.ndarray,
+    coarser: np.ndarray,
+    order: int,
+    *,
+    uneven: bool = False,
 ) -> np.ndarray:
     """The error of `values` at the nodes of `halved(grid)`.
 
     `coarse` and `coarser` are the values on that grid and on its own half. If halving the spacing
     divides the error by r, the error is the last change over r − 1; r is measured near each node.
+    Convergence towards a point is `uneven`, and slow, so there one small change proves little.
     """
     from scipy.ndimage import uniform_filter
 
@@ -42,6 +49,8 @@ def richardson(
     modes = ["wrap" if wraps else "nearest" for wraps in grid.periodic]
     near, far = (np.abs(uniform_filter(change, 5, mode=modes)) for change in (last, before))
     ratio = np.clip(far / (near + 1e-200), _SLOWEST, min(2**order, _FASTEST))
+    if uneven:
+        last, ratio = np.maximum(last, before / 2), np.minimum(ratio, _UNEVEN)
     return _SAFETY * last / (ratio - 1)
 
 
@@ -80,7 +89,8 @@ def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -
         with suppress(SolveError):
             free = resample(solved(wide, roomy), wide, half)
     # The edge blurs further into a coarse grid, so the wide one is the judge where it is nearer.
-    errors = richardson(fine, grid, coarse, solved(halved(half)), 2 if rules.reflects else order)
+    uneven, order = bool(rules.thickening.any()), 2 if rules.reflects else order
+    errors = richardson(fine, grid, coarse, solved(halved(half)), order, uneven=uneven)
     gap, from_free = np.abs(here - coarse), np.abs(here - free)
     errors = np.minimum(errors, from_free * np.maximum(errors / (gap + 1e-200), 1))
     edge = np.minimum(np.abs(coarse - free), from_free)

@@ -42,6 +42,17 @@ def check_defined(rules: GridRules) -> None:
     )
 
 
+def check_target(rules: GridRules) -> None:
+    """Raise ModelError if the `final` state that paths must reach lies off the grid."""
+    grid, (lo, hi) = rules.grid, rules.problem.final_box
+    slack = grid.spacing / 2
+    for i in np.flatnonzero(((lo > grid.hi + slack) | (hi < grid.lo - slack)) & ~grid.periodic):
+        raise ModelError(
+            f"`final` puts `{grid.states.labels[i]}` outside the grid's "
+            f"[{grid.lo[i]:g}, {grid.hi[i]:g}], so no path could arrive. Widen that axis."
+        )
+
+
 def check_noise(equation: Equation) -> None:
     """Raise UnsupportedError if noise breaks a constraint, whatever the control."""
     rules, grid, model = equation.rules, equation.rules.grid, equation.rules.model

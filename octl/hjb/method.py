@@ -20,7 +20,7 @@ from octl.hjb.differences import ORDERS
 from octl.hjb.equation import Equation
 from octl.hjb.laws import policy_of, value_of
 from octl.hjb.level import Setting
-from octl.hjb.limits import check_defined, check_noise, too_late
+from octl.hjb.limits import check_defined, check_noise, check_target, too_late
 from octl.hjb.slices import MEMORY, slices_bytes
 from octl.hjb.solution import HJBSolution
 from octl.hjb.solver import Solver
@@ -128,6 +128,8 @@ class HJB(Method):
         slices = slices_bytes(size, self.memory) if finite else 0
         require_memory(working + slices, f"HJB on {self.grid!r}", "Use fewer nodes.")
         solver, setting, baseline = self.prepare(problem, self.order)
+        if self.edge is None:
+            check_target(solver.rules)
         check_noise(solver.equation)
         answer = solver.solve(self.grid, calibrate(solver, setting))
         values, setting = (

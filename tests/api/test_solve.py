@@ -48,6 +48,7 @@ HOLD = octl.Problem(CART, horizon=1)
         (lambda: octl.solve(octl.Collocation(), HOLD), "statement comes first"),
         (lambda: octl.solve(HOLD, octl.ValueIteration()), r"Bridge\(grid, ValueIteration\(\)\)"),
         (lambda: octl.solve(gym.make("FrozenLake-v1"), octl.PolicyIteration()), "from_gymnasium"),
+        (lambda: octl.solve(octl.learn.Log([0], [0], [1], [0])), r"QLearning\.$"),
         (lambda: HOLD.replace(running_cost=lambda x: x.v ^ 2), r"a\*\*2"),
         (lambda: CART.replace(dynamics=lambda x, u: np.array([x[1], u])), r"u\[0\]"),
     ],

@@ -253,8 +253,18 @@ def test_a_solution_survives_pickling_and_threads_change_nothing():
 
 
 def test_plots_show_what_was_asked(swing):
-    for what, label in ("value", "cost to go"), ("policy", "tau"), ("error", "error"):
-        assert swing.plot(what=what).figure.axes[-1].get_ylabel() == label
+    run = octl.simulate(swing.problem, swing.policy, initial=[1, 0], duration=1)
+    plots = {"value": swing.plot, "tau": swing.plot_policy, "log₁₀ error": swing.plot_error}
+    for label, plot in plots.items():
+        ax = plot(paths=run)
+        assert (ax.figure.axes[-1].get_ylabel(), len(ax.lines)) == (label, 1)
+
+
+def test_three_actions_get_a_step_short_enough_to_hit_a_point():
+    cart = octl.Model(lambda x, u: (x.v, u.a), states=["x", "v"], controls={"a": (-1, 1)})
+    stop = octl.Problem(cart, running_cost=1, horizon=octl.Free(), final=[0, 0])
+    found = solve(stop, Bridge(octl.Grid(cart, x=(-2, 2, 101), v=(-2, 2, 101)), actions=3))
+    assert found.value([1, 0]) == pytest.approx(2, rel=0.2)
 
 
 TIME = problems.minimum_time().problem

@@ -155,3 +155,26 @@ def test_plots_slice_and_draw_paths():
     with pytest.raises(ModelError, match="no state `q`"):
         solution.plot(at={"q": 0})
     plt.close("all")
+
+
+def test_the_error_covers_a_start_that_the_grid_cannot_resolve():
+    epidemic = Model(
+        lambda x, u: (-3e-7 * x.S * x.I - u.v * x.S, 3e-7 * x.S * x.I - 0.1 * x.I),
+        states={"S": Real(0, 1e6), "I": Real(0, 1e6)},
+        controls={"v": Real(0, 0.02)},
+    )
+    problem = Problem(
+        epidemic, running_cost=lambda x, u: x.I + 1e8 * u.v**2, horizon=160, initial=[999_900, 100]
+    )
+    solution = solve(problem, HJB(Grid(epidemic, 41)))
+    assert 0.5 < solution.error / abs(solution.value(problem.start) - solve(problem).cost) < 4
+
+
+def test_the_error_of_minimum_time_survives_two_grids_that_agree_by_chance():
+    cart = Model(lambda x, u: (x.v, u.a), states=["x", "v"], controls={"a": (-1, 1)})
+    stop = Problem(cart, running_cost=1, horizon=octl.Free(), final=[0, 0])
+    method = HJB(Grid(cart, x=(-3, 3, 61), v=(-3, 3, 61)))
+    solution = solve(stop, method)
+    assert 0.5 < solution.error / abs(solution.value([2, 0]) - np.sqrt(8)) < 4
+    with pytest.raises(ModelError, match=r"`final` puts `x` outside the grid's \[-3, 3\]"):
+        solve(stop.replace(final=[5, 0]), method)
