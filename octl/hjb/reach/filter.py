@@ -20,7 +20,7 @@ from octl.hjb.reach.march import variation
 from octl.hjb.reach.solution import ReachSolution
 from octl.native import Formula
 
-_BISECTIONS, _TESTED_NODES = 7, 4000
+_BISECTIONS, _TESTED_NODES, _TESTED_STEPS = 7, 4000, 1000
 
 
 class SafetyFilter(Frozen):
@@ -185,7 +185,9 @@ class _Guard:
         """Whether the safest control, held for each period, loses from each start."""
         solution, (t, state, *_) = self.solution, self.model.symbols()
         safest = Formula([t, state], [self._safest(t, state)[0]])
-        settings: Any = {"dt": self.period, "tolerance": 0, "paths": False}
+        # Holding for longer keeps the trial short, and errs on the safe side.
+        period = max(self.period, solution.elapsed / _TESTED_STEPS)
+        settings: Any = {"dt": period, "tolerance": 0, "paths": False}
         settings |= {"disturbance": solution.disturbance} if self.model.disturbances.size else {}
         runs = simulate(
             solution.problem,
