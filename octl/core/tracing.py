@@ -11,6 +11,7 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
+from octl.core.chance import no_draws
 from octl.core.errors import Error, ModelError, listing
 from octl.core.frozen import Frozen, FrozenDict
 from octl.core.space import Layout, labels_of
@@ -109,7 +110,8 @@ def trace(
     with keeping_tables(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # NumPy's functions on CasADi's own types.
         try:
-            items = as_items(shape(_call(function, signature, symbols)))
+            with no_draws(function):
+                items = as_items(shape(_call(function, signature, symbols)))
         except Exception as error:
             raise ModelError(_explain(error, role)) from error
         result = as_casadi(items.ravel())

@@ -1,5 +1,6 @@
 import math
 import pickle
+import random
 
 import casadi as ca
 import numpy as np
@@ -169,3 +170,17 @@ def test_a_variable_of_any_size_can_be_joined(size):
         controls=["end"],
     )
     assert model(np.arange(size), [9]).tolist() == [1] * (size - 1) + [10 - size]
+
+
+def test_random_draws_are_not_frozen_silently():
+    rng = np.random.default_rng(0)
+    draws = (
+        lambda x: x + rng.normal(),
+        lambda x: x + np.random.randn(),  # noqa: NPY002
+        lambda x: x + random.gauss(0, 1),
+    )
+    for dynamics in draws:
+        with pytest.raises(octl.ModelError, match="draws random numbers"):
+            octl.Model(dynamics, states=["x"])
+    gain = rng.normal()
+    assert octl.Model(lambda x: gain * x, states=["x"])([1], []) == [gain]
