@@ -1,8 +1,8 @@
 """Noticing that a function drew random numbers, which tracing would freeze into constants."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,10 @@ def _states(function: Any) -> list[str]:
     named += [np.random] if "random" in names else []
     states = []
     for source in named:
-        if source is sys.modules.get("random", False):
+        module = source.__name__ if isinstance(source, ModuleType) else None
+        if module == "random":
             states.append(source.getstate())
-        elif source is sys.modules.get("numpy.random", False):
+        elif module == "numpy.random":
             states.append(source.get_state())
         elif type(source).__name__ == "Generator":
             states.append(getattr(getattr(source, "bit_generator", None), "state", None))
