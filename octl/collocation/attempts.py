@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Attempt = tuple[list[Setup], dict]
 _QUICK = {"max_iter": 300, "mu_strategy": "monotone", "mu_init": 1}
+# A first try skips the check of each linear solve, and the factorisation that guesses multipliers.
+_HASTY = {"fast_step_computation": "yes", "constr_mult_init_max": 0}
 _STEADY = {"max_iter": 500, "mu_strategy": "monotone"}
 # A large barrier would push a good guess into another valley.
 _CLOSE = _STEADY | {"mu_init": 1e-3, "bound_push": 1e-3}
@@ -35,8 +37,14 @@ _CLOSE = _STEADY | {"mu_init": 1e-3, "bound_push": 1e-3}
 _REDUNDANT = {"perturb_always_cd": "yes", "jacobian_regularization_value": 1e-6}
 
 # In a narrow interval the barrier outweighs the cost, and refining only adds to that. Where
-# multipliers grow without limit, IPOPT's own slack in the equations does the same.
-_SHARP = {"compl_inf_tol": 1e-13, "constr_viol_tol": 1e-13, "jacobian_regularization_value": 1e-14}
+# multipliers grow without limit, IPOPT's own slack in the equations does the same, and its
+# matrix is so near singular that it needs careful pivots.
+_SHARP = {
+    "compl_inf_tol": 1e-13,
+    "constr_viol_tol": 1e-13,
+    "jacobian_regularization_value": 1e-14,
+    "mumps_pivtol": 0.1,
+}
 
 # The work that one solve may do, in the units of `_step_work`: 10 to 20 seconds of IPOPT's time.
 # A clock would give different answers on different machines.
@@ -124,9 +132,9 @@ class Attempts:
             yield self._varied(setups, 0), _CLOSE
         guided = [_held(setup, 1 / 3) for setup in setups]
         if len(setups) == 1 and open_ended(setups[0].problem):
-            yield self._varied(guided, 1e-3), _QUICK | {"max_iter": 120}
+            yield self._varied(guided, 1e-3), _QUICK | _HASTY | {"max_iter": 120}
             yield from (([setup], _CLOSE | {"max_iter": 200}) for setup in coasted(guided[0]))
-        yield self._varied(guided, 1e-3), _QUICK
+        yield self._varied(guided, 1e-3), _QUICK | _HASTY
         yield [_held(setup, 1) for setup in self._varied(setups, 0.02, stretch=4)], _STEADY
         yield from self._explored(setups)
         yield self._varied(setups, 0.1, parts=3), _QUICK | _REDUNDANT
@@ -138,7 +146,7 @@ class Attempts:
         barrier = 1e-3 if error > 1e-2 else 1e-4 if moving else 1e-6
         # Along a flat and curved valley, the line search would only crawl.
         bold = {"max_iter": 200, "accept_after_max_steps": 3}
-        yield setups, bold | warm_options(barrier) | self._sharp
+        yield setups, bold | warm_options(barrier) | (self._sharp or _HASTY)
         yield self._varied(setups, 1e-3), _CLOSE
         if error > 0.1 and self._origin and self.method.refines:
             # That solution lived on its mesh's errors, so the first guess is a better start.

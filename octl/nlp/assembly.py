@@ -185,9 +185,10 @@ def _program(
 
     g, jacobian = values[1:, 0], jacobian[1:, :]
     upper = ca.project(hessian, ca.triu(hessian.sparsity()))
+    # IPOPT asks for the values apart, and never reads them from these.
     derivatives = {
-        "grad_f": ca.Function("grad_f", [z, numbers], [cost, ca.densify(gradient)]),
-        "jac_g": ca.Function("jac_g", [z, numbers], [g, jacobian]),
+        "grad_f": ca.Function("grad_f", [z, numbers], [ca.MX(1, 1), ca.densify(gradient)]),
+        "jac_g": ca.Function("jac_g", [z, numbers], [ca.MX(height - 1, 1), jacobian]),
         "hess_lag": ca.Function("hess_lag", [z, numbers, *weights], [upper]),
     }
     program = Program(z, cost, g, numbers, tol=tol, verbose=verbose, derivatives=derivatives)
