@@ -1,4 +1,4 @@
-"""The constant in undiscounted values that never end: with no negative cost, their least is 0."""
+"""The constant in values that never end and are barely discounted: their least is 0."""
 
 import itertools
 from typing import Any
@@ -20,7 +20,7 @@ class Anchor:
         """Shift the values, which have taken `steps` since the last call."""
         values = self.level.values
         node = self._lowest()
-        least = values[node] - self._dip(node)
+        least = self._foot(node)
         self.rise = least / (steps * self.level.tempo[node])
         values -= least
 
@@ -72,12 +72,33 @@ class Anchor:
         costs = np.nan_to_num(rules.problem.running_cost(*at)[..., 0], posinf=0)
         return self.level.values[self._places(node)].astype(float), costs
 
-    def _dip(self, node: tuple[np.intp, ...]) -> float:
-        """How far the values fall below the lowest node, between the nodes."""
-        (values, costs), n = self._round(node), len(node)
+    def _foot(self, node: tuple[np.intp, ...]) -> float:
+        """The least value, which may lie between the nodes. `node` is the lowest of them."""
+        level, grid = self.level, self.level.grid
+        values, costs = self._round(node)
+        lowest = float(level.values[node])
+        if costs[(1,) * len(node)] <= 1e-12 * costs.max():
+            return lowest
+        # In a narrow valley the lowest node may be far from the resting place.
+        if (rest := level.equation.rest) is not None:
+            place = (rest - grid.lo) / grid.spacing
+            near = tuple(place.round().astype(np.intp))
+            rough, fine = (self._height(near, place - near, reach) for reach in (1, 3))
+            if abs(fine - rough) < 1e-3 * np.ptp(level.values[self._places(near)]):
+                return fine
+        return lowest - (self._dip(node, values) if values.max() < level.setting.charge / 2 else 0)
+
+    def _height(self, node: tuple[np.intp, ...], offset: np.ndarray, reach: int) -> float:
+        """The value `offset` cells from `node`, by the polynomial through the nodes in `reach`."""
+        block = self.level.values[self._places(node, reach)].astype(float)
+        for weights in lagrange_weights(reach + offset, 2 * reach + 1):
+            block = np.tensordot(weights, block, 1)
+        return float(block)
+
+    def _dip(self, node: tuple[np.intp, ...], values: np.ndarray) -> float:
+        """How far the smooth values fall below `node`, given the 3ⁿ `values` round it."""
+        n = len(node)
         middle: Any = (..., *(1,) * n)
-        if costs[middle] <= 1e-12 * costs.max() or values.max() > self.level.setting.charge / 2:
-            return 0
         slope = np.reshape(np.gradient(values), (n, *values.shape))
         bend = np.reshape([np.gradient(s) for s in slope], (n, n, *values.shape))[middle]
         # One-sided differences at the ends of three nodes halve the diagonal.
@@ -86,7 +107,5 @@ class Anchor:
         if np.abs(move).max() > 1.5 or (dip := slope @ move / 2) <= 0:
             return 0
         # The quadratic finds the place, and a sextic the height there, unless they disagree.
-        foot = self.level.values[self._places(node, 3)].astype(float)
-        for offset in move:
-            foot = np.tensordot(lagrange_weights(np.array([3 - offset]), 7)[0], foot, 1)
-        return finer if abs((finer := float(values[middle] - foot)) - dip) < dip / 4 else dip
+        finer = float(values[middle]) - self._height(node, -move, 3)
+        return finer if abs(finer - dip) < dip / 4 else dip

@@ -4,6 +4,7 @@ Taking a constant c from ℓ, and c/ρ from φ, takes c/ρ from V and changes no
 least running cost, there is a floor for the values, and no tolerance scales with c/ρ.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,15 +50,41 @@ def _least_cost(rules: GridRules) -> float:
     typical = np.abs(sampled[np.isfinite(sampled)]).mean()
     if sampled.min() >= 0 and 0 <= nodes[node] <= _NEGLIGIBLE * typical:
         return 0.0
-    lo, hi = np.append(grid.lo, controls.lo), np.append(grid.hi, controls.hi)
-    best = np.append(grid.lo + node * grid.spacing, controls.rest)
-    rng = np.random.default_rng(0)
-    for k in range(_ROUNDS):
-        trials = best + 0.75**k * (hi - lo) * rng.uniform(-1, 1, (_TRIALS, len(best)))
-        trials = np.vstack([best, trials.clip(lo, hi)])
-        best = trials[costs(trials).argmin()]
-    least = float(costs(best[None])[0])
+    best, least = _search(rules, costs, grid.lo + node * grid.spacing)
     pressed = controls.open & (best[grid.ndim :] == [controls.lo, controls.hi])
     if pressed.any() or not 1e-9 * typical < abs(least) < 1e9 * typical:
         return 0.0
     return least - 1e-12 * abs(least)
+
+
+def resting_place(rules: GridRules) -> np.ndarray | None:
+    """A state that can stay where it is at no cost, if one is found. No cost may be negative."""
+    problem, model, grid, rates = rules.problem, rules.model, rules.grid, rules.rates
+    if problem.constraints or rules.reflects or model.disturbances.size:
+        return None
+    typical = rates.cost[np.isfinite(rates.cost)].mean() or 1
+    speeds = np.abs(rates.drift).mean(axis=(0, 1)) + 1e-100
+
+    def unrest(points: np.ndarray) -> np.ndarray:
+        at = [0], *np.split(points, [grid.ndim], axis=-1), model.p, model.calm
+        moving = np.square(model.dynamics(*at) / speeds).sum(axis=-1)
+        return np.nan_to_num(problem.running_cost(*at)[:, 0] / typical + moving, nan=np.inf)
+
+    best, least = _search(rules, unrest, (grid.lo + grid.hi) / 2)
+    x = best[: grid.ndim]
+    allowed = rules.feasible is None or rules.feasible([0], x, model.p)[0] >= 0
+    return x if allowed and least < 1e-10 else None
+
+
+def _search(
+    rules: GridRules, costs: Callable[[np.ndarray], np.ndarray], start: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The state and control, end to end, at which `costs` is least, and that least."""
+    grid, controls = rules.grid, rules.controls
+    lo, hi = np.append(grid.lo, controls.lo), np.append(grid.hi, controls.hi)
+    best, rng = np.append(start, controls.rest), np.random.default_rng(0)
+    for k in range(_ROUNDS):
+        trials = best + 0.75**k * (hi - lo) * rng.uniform(-1, 1, (_TRIALS, len(best)))
+        trials = np.vstack([best, trials.clip(lo, hi)])
+        best = trials[costs(trials).argmin()]
+    return best, float(costs(best[None])[0])

@@ -4,6 +4,7 @@ import numpy as np
 
 from octl.core.errors import SolveError, listing
 from octl.core.grid_controls import ControlSet
+from octl.core.grid_rules import GridRules
 from octl.hjb.level import Setting, narrowed
 from octl.hjb.solver import Solver
 
@@ -20,6 +21,11 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
     Raises SolveError if more of a control is always better.
     """
     rules = solver.rules
+    lasting = solver.stationary and not (rules.problem.discount_rate or rules.compulsory)
+    if solver.equation.anchored and not lasting:
+        # A charge of order 1/ρ would blur far into the grid, and paths that come to rest pay less.
+        undiscounted = GridRules(rules.problem.replace(discount_rate=0), rules.grid)
+        setting, lasting = setting._replace(charge=2 * undiscounted.charge), True
     # Samples cannot bound a cost that has a pole, such as 1/u.
     if np.isinf(rules.probe.raw_rates(rules.controls.few())[-1]).any():
         setting = _charged(solver, setting)
@@ -34,9 +40,7 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
                 "Give it bounds, octl.Real(lo, hi), or a cost that grows faster."
             )
         setting = ranged
-    if solver.stationary and not (rules.problem.discount_rate or rules.compulsory):
-        setting = _charged(solver, setting)
-    return setting
+    return _charged(solver, setting) if lasting else setting
 
 
 def _trial(solver: Solver, setting: Setting) -> np.ndarray:
@@ -46,17 +50,23 @@ def _trial(solver: Solver, setting: Setting) -> np.ndarray:
 
 
 def _charged(solver: Solver, setting: Setting) -> Setting:
-    """Raise the charge for as long as that keeps more paths on the grid."""
-    staying, dearer = (_trial(solver, setting) < setting.charge / 2).mean(), setting
+    """Raise the charge for as long as that keeps more paths on the grid.
+
+    A path counts only if its value hardly follows the charge: else it is the charge, blurred.
+    """
+    values, tried, most = _trial(solver, setting), setting, 0.0
     for _ in range(_ATTEMPTS):
-        if staying == 1:
+        staying = values < tried.charge / 2
+        if staying.all():
+            return tried
+        dearer = tried._replace(charge=8 * tried.charge)
+        before, values = values, _trial(solver, dearer)
+        share = (staying & (values - before < tried.charge / 2)).mean()
+        if share >= most + 0.03:
+            setting, most = tried, share
+        elif most:
             break
-        dearer = dearer._replace(charge=8 * dearer.charge)
-        more = (_trial(solver, dearer) < dearer.charge / 2).mean()
-        if more >= staying + 0.03:
-            setting, staying = dearer, more
-        elif staying:
-            break
+        tried = dearer
     return setting
 
 

@@ -14,11 +14,17 @@ import numpy as np
 from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.core.tracing import Traced
+from octl.hjb.baseline import resting_place
 from octl.hjb.choices import Choices
 from octl.hjb.hamiltonian import Optimum, hamiltonian
 from octl.hjb.stencil import Stencil
 from octl.hjb.stepper import Update
 from octl.native import Formula
+
+# A discount is light if it takes less than this share while a path crosses the grid.
+_LIGHT = 0.1
+# The top speed at the nodes is at least this share of that between them.
+_BETWEEN = 0.99
 
 
 class Constants(NamedTuple):
@@ -26,8 +32,8 @@ class Constants(NamedTuple):
 
     Controls range over [`lo`, `hi`], and values over [`least`, `wall`]; an infeasible node is
     worth `wall`. A ceiling below `trusted` is the value itself.
-    `thickening` is added to the target's clauses. No step is longer than `cfl`
-    times a node's own limit.
+    `thickening` is added to the target's clauses, and raising one by 1 costs at least its `toll`.
+    No step is longer than `cfl` times a node's own limit.
     """
 
     p: Any
@@ -39,6 +45,7 @@ class Constants(NamedTuple):
     trusted: Any
     cfl: Any
     thickening: Any
+    toll: Any
 
 
 class Terms(NamedTuple):
@@ -102,7 +109,7 @@ class Equation:
         self.rules, self.order, self.edge, self.doom = rules, order, edge, doom
         model, target = rules.model, rules.exact_target
         m, clauses = model.controls.size, target.output_sizes[0] if target else 0
-        sizes = len(model.p), m, m, 1, 1, 1, 1, 1, clauses
+        sizes = len(model.p), m, m, 1, 1, 1, 1, 1, clauses, clauses
         self.constants = Constants(*map(ca.SX.sym, Constants._fields, sizes))
 
     @cached_property
@@ -139,8 +146,13 @@ class Equation:
 
         def finish(value: ca.SX, t: ca.SX) -> ca.SX:
             x, fixed = stencil.x, stencil.tabulate
+            least = c.least
+            if self.racing:
+                # Between two jumps the differences can undershoot, but no path beats top speed.
+                least += fixed(ca.fmax(ca.mmax(-c.toll * self._clauses(t, x)), 0))
             # In this order NaN passes, so that it can be reported.
-            value = ca.if_else(value > c.wall, c.wall, ca.if_else(value < c.least, c.least, value))
+            value = ca.if_else(value < least, least, value)
+            value = ca.if_else(value > c.wall, c.wall, value)
             if rules.exact_target:
                 value = ca.if_else(fixed(self._depth(t, x)) >= 0, fixed(self._payoff(t, x)), value)
                 value = ca.if_else(ceiling < ca.fmax(value, c.trusted), ceiling, value)
@@ -183,6 +195,22 @@ class Equation:
         """What no stationary value on the problem's own grid is below, or −inf if not known."""
         return self.floor_on(self.rules.grid)
 
+    @cached_property
+    def rest(self) -> np.ndarray | None:
+        """A state that can stay at no cost, and so has the least stationary value, zero."""
+        return resting_place(self.rules) if self.floor == 0 else None
+
+    @cached_property
+    def anchored(self) -> bool:
+        """Whether the least value is zero, and must be held there.
+
+        A light discount would find that level too, but slowly, and with the grid's error over ρ.
+        """
+        rules, rate = self.rules, self.rules.problem.discount_rate
+        if rules.exact_target or self.doom or self.floor != 0:
+            return False
+        return not rate or (rate * rules.crossing_time < _LIGHT and self.rest is not None)
+
     def floor_on(self, grid: Grid) -> float:
         """Known if no running cost on `grid` is below zero, as far as samples show."""
         rules, model = self.rules.on(grid), self.rules.model
@@ -200,9 +228,42 @@ class Equation:
         paid = float(np.nanmin(rules.terminal_costs()[ends])) if ends.any() else 0.0
         return paid if rules.compulsory and not rules.problem.discount_rate else min(paid, 0)
 
-    def _depth(self, t: ca.SX, x: ca.SX) -> ca.SX:
+    @cached_property
+    def racing(self) -> bool:
+        """Whether this is least time to `final`, with the top speeds at the controls' bounds."""
+        rules, problem, s = self.rules, self.rules.problem, self.rules.model.symbols()
+        plain = not (self.doom or self.edge or rules.reflects or problem.discount_rate)
+        plain = plain and not (rules.model.disturbances.size or rules.controls.open.any())
+        timed = bool(problem.final) and not any(map(problem.running_cost.uses, "xu"))
+        return (
+            plain and timed and self.floor > -np.inf and ca.is_linear(rules.model.dynamics(*s), s.u)
+        )
+
+    def tolls(self, grid: Grid) -> np.ndarray:
+        """The least cost of raising each of the target's clauses by 1 on `grid`, or zeros."""
+        rules, model = self.rules, self.rules.model
+        if not self.racing:
+            return np.zeros(self.constants.toll.numel())
+        speeds, top = np.empty((self.constants.toll.numel(), *grid.shape), np.float32), 1e-30
+        for u in itertools.product(*zip(rules.controls.lo, rules.controls.hi, strict=True)):
+            self._closing.bind([grid.mesh, np.array(u), model.p], [list(speeds)])()
+            top = np.fmax(top, np.fmax.reduce(speeds.reshape(len(speeds), -1), axis=1))
+        return np.where(top > 1e-30, _BETWEEN * rules.rates.cost.max() / top, 0)
+
+    @cached_property
+    def _closing(self) -> Formula:
+        """(x, u, p) → how fast the target's clauses change."""
         assert self.rules.exact_target
-        return ca.mmin(self.rules.exact_target(t, x, self.constants.p) + self.constants.thickening)
+        _, x, u, p, d = self.rules.model.symbols()
+        drift = self.rules.model.dynamics(0, x, u, p, d)
+        return Formula([x, u, p], [ca.fabs(ca.jtimes(self.rules.exact_target(0, x, p), x, drift))])
+
+    def _clauses(self, t: ca.SX, x: ca.SX) -> ca.SX:
+        assert self.rules.exact_target
+        return self.rules.exact_target(t, x, self.constants.p) + self.constants.thickening
+
+    def _depth(self, t: ca.SX, x: ca.SX) -> ca.SX:
+        return ca.mmin(self._clauses(t, x))
 
     def _payoff(self, t: ca.SX, x: ca.SX) -> ca.SX:
         cost = self.rules.problem.terminal_cost

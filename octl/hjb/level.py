@@ -18,7 +18,7 @@ from octl.hjb.equation import Constants, Equation
 from octl.hjb.interpolant import extend
 from octl.hjb.padded import Ghosts
 from octl.hjb.resample import resample
-from octl.hjb.stepper import Stepper
+from octl.hjb.stepper import Stepper, courant
 
 # About how many states are sampled to find the fastest motion.
 _SAMPLES = 1500
@@ -75,10 +75,10 @@ class Level:
         own = equation.rules.grid
         wider = ((np.array([own.lo - grid.lo, grid.hi - own.hi]) > 0) & ~own.periodic).any()
         self.least = 0 if equation.doom else equation.floor_on(grid) if wider else equation.floor
-        # Four stages are stable up to a step of 1.74. In true time an overshoot at a jump would
-        # stay, so there each stage, which goes half the step, keeps to about half a cell.
-        long = equation.order > 1
-        self.cfl = setting.cfl * (1 if not long else 1.15 if rules.probe.horizon < np.inf else 1.74)
+        # In true time an overshoot at a jump would stay, so there each of four stages, which goes
+        # half the step, keeps to about half a cell.
+        longest = courant(equation.order)
+        self.cfl = setting.cfl * (min(longest, 1.15) if rules.probe.horizon < np.inf else longest)
         pins = rules.exact_target or equation.edge
         self.ceiling = np.full(grid.shape if pins else (), np.nan, setting.dtype)
         for patch in patches:
@@ -96,7 +96,6 @@ class Level:
             dtype=setting.dtype,
             ghosts=ghosts,
             fields=[self.ceiling, self.tempo],
-            long=long,
         )
         self.values = self.stepper.values
         for buffer in self.stepper.buffers:
@@ -114,8 +113,9 @@ class Level:
         rules, controls = self.rules, self.setting.controls
         # A thin target that holds nodes needs only an allowance for rounding.
         thickening = rules.thickening * (1 if self.misses_target else 1e-3)
+        tolls = self.equation.tolls(self.grid)
         ranges = controls.lo, controls.hi, self.rate, self.least, self.wall, self.trusted
-        return Constants(rules.model.p, *ranges, self.cfl, thickening)
+        return Constants(rules.model.p, *ranges, self.cfl, thickening, tolls)
 
     @cached_property
     def misses_target(self) -> bool:

@@ -12,14 +12,17 @@ from octl.hjb.anderson import Anderson, dot
 from octl.hjb.drift import Drift
 from octl.hjb.level import Level, narrowed
 from octl.hjb.resample import resample
+from octl.hjb.stepper import courant
 
 # Changes are relative to the values. The march ends when what is still to come is this small in
 # the mean, and, at the median node, this share of what the march has changed so far.
 _MEAN, _SHARE = 1e-4, 1e-3
 # Beside a kink the weighted schemes never come to rest. A flutter this small counts as rest.
-_FLUTTER = 2e-3
+_FLUTTER, _STORM = 2e-3, 5e-2
 # Where nothing moves, a step may be this many times longer than is typical.
 _LONGEST = 8
+# Steps that prove too long are cut, down to this share.
+_SHORTEST = 1 / 64
 # A march may take this many steps for each node along the longest axis, or several times as
 # many if it is getting somewhere.
 _CROSSINGS, _PATIENCE = 40, 25
@@ -45,11 +48,10 @@ class March:
         equation, rules = level.equation, level.rules
         # With no discount and no end, the equation fixes the values only up to a constant. If no
         # cost is negative the least value is zero; otherwise only true time finds the constant.
-        floating = not (level.rate or rules.exact_target or equation.edge or equation.doom)
-        self.anchor = Anchor(level) if floating and equation.floor == 0 else None
-        timed = floating and not self.anchor
-        endless = level.rate and not (rules.exact_target or equation.edge)
-        self._drift = Drift(level) if endless else None
+        endless = not (rules.exact_target or equation.edge or equation.doom)
+        self.anchor = Anchor(level) if equation.anchored else None
+        timed = endless and not (self.anchor or level.rate)
+        self._drift = Drift(level) if endless and level.rate and not self.anchor else None
         # Steps suit a typical control: the update shortens those too long for the one it finds.
         controls = min(level.setting.controls, rules.controls, key=lambda c: (c.hi - c.lo).sum())
         typical = narrowed(controls, 1 / 4 if rules.exact_target and not rules.reflects else 1 / 20)
@@ -57,7 +59,7 @@ class March:
         pace = np.maximum(pace, (pace.max() if timed else pace.mean() / _LONGEST) or 1)
         steps = (level.cfl / pace).reshape(level.lattice.shape).astype(np.float32)
         level.tempo[...] = resample(steps, level.lattice, level.grid, smooth=False)
-        self._block = round(max(10, max(level.grid.shape) / 4) / level.stepper.courant)
+        self._block = round(max(10, max(level.grid.shape) / 4) / courant(equation.order))
         self._sample = slice(None, None, level.grid.size // 5000 | 1)
 
     def settle(self, *, precise: bool) -> bool:
@@ -84,8 +86,12 @@ class March:
             ratio, cosine = _compare(relative, earlier)
             drifting = self._drift and self._drift.watch(moved, self._block * self._stride)
             at_rest = self._at_rest(None if earlier is None else cosine, precise)
-            yield at_rest and not (precise and drifting)
+            cycling = self._stride > _SHORTEST and self._cycling()
+            yield at_rest and not (precise and drifting) and not cycling
             earlier = relative
+            if cycling:
+                self._stride, self._changes, earlier = self._stride / 2, [], None
+                continue
             if self._drift and self._drift.remove():
                 self._changes, earlier = [], None
             elif cosine > 0.995 and ratio > 0.3 and not level.equation.doom:
@@ -145,6 +151,7 @@ class March:
         """Record the change and the median distance travelled. Returns the change at each node."""
         level, values = self.level, self.level.values
         now, recent = values.flat[self._sample], moved.flat[self._sample]
+        self._latest = now, recent
         counted = (now < level.setting.charge / 2) & (recent != 0)
         scale, median = level.wall, 0.0
         if counted.any() and not level.equation.doom:
@@ -154,6 +161,7 @@ class March:
             scale = np.clip(2 * medians[2], 1e-4 * mean, mean)
             median, travelled = medians[:2] / scale
             self.travelled = self._before + travelled
+        self._scale = scale
         relative = np.abs(values, dtype=np.float32)
         relative += scale
         np.divide(moved, relative, out=relative)
@@ -174,6 +182,22 @@ class March:
         sizes = np.array(self._changes) + 1e-300
         return sizes[-4:].min(axis=0) > 0.8 * sizes[:-4].min(axis=0)
 
+    def _cycling(self) -> bool:
+        """Whether the stages of a step go far and come back, as they do if it is too long."""
+        now = self._latest[0]
+        halfway = self.level.stepper.buffers[1].inner.flat[self._sample]
+        sizes = np.abs(now) + np.abs(halfway) + self._scale
+        return bool((np.abs(halfway - now) / sizes).mean() > max(self.change, 5 * _FLUTTER))
+
+    def _calm_inside(self) -> bool:
+        level, (now, recent) = self.level, self._latest
+        if level.setting.reflects or not level.setting.controls.open.any():
+            return False
+        axes = np.flatnonzero(~level.grid.periodic)
+        rim = min((level.values.take([0, -1], i).min() for i in axes), default=np.inf)
+        inside = now < rim
+        return bool(np.abs(recent[inside]).sum() < _MEAN * np.abs(now[inside]).sum())
+
     def _at_rest(self, cosine: float | None, precise: bool) -> bool:
         rounding = 30 * np.finfo(self.level.values.dtype).eps
         if self.change <= rounding:
@@ -188,6 +212,9 @@ class March:
             return True
         slack = 1 if precise else 10
         mean = left[0] <= _MEAN * slack or (stalled[0] and sizes[-4:, 0].max() < _FLUTTER * slack)
+        # Where an unbounded control fights the edge's charge the flutter is far larger, but it
+        # cannot reach the values that are below all on the edge.
+        mean |= stalled[0] and sizes[-4:, 0].max() < _STORM and self._calm_inside()
         wanted = max(min(_SHARE * self.travelled, _MEAN), rounding)
         return bool(mean and (not precise or left[1] <= wanted or stalled[1]))
 

@@ -75,15 +75,14 @@ def _rungs(equation: Equation, grid: Grid) -> list[tuple[Equation, Grid]]:
     rules = equation.rules
     # An undiscounted path that may stay for ever would keep a coarse grid's error for ever.
     forgets = rules.problem.discount_rate or rules.compulsory or rules.reflects
-    anchored = equation.floor == 0 and not rules.exact_target
-    grids = ladder(grid) if forgets or anchored else [grid]
+    grids = ladder(grid) if forgets or equation.anchored else [grid]
     falling = rules.compulsory and equation.sturdy is not equation
     return [(equation.sturdy, grids[0])] * falling + [(equation, rung) for rung in grids]
 
 
 def _check(march: March, settled: bool) -> None:
     level = march.level
-    if march.anchor:
+    if march.anchor and not level.rate:
         march.anchor.check()
     if not settled:
         advice = "Try a finer grid."

@@ -17,9 +17,8 @@ from octl.native import Formula
 # For each stage of Shu and Osher's form: the weight of the step's first values, then the shares
 # of the step at which the stage's input and its output stand.
 _EULER = ((0.0, 0.0, 1.0),)
-_THIRD_ORDER = ((0.0, 0.0, 1.0), (3 / 4, 1.0, 1 / 2), (1 / 3, 1 / 2, 1.0))
-# Kraaijevanger's scheme of the same order, whose four stages each go half a step.
-_LONG = ((0.0, 0.0, 1 / 2), (0.0, 1 / 2, 1.0), (2 / 3, 1.0, 1 / 2), (0.0, 1 / 2, 1.0))
+# Kraaijevanger's scheme of third order, whose four stages each go half a step.
+_KRAAIJEVANGER = ((0.0, 0.0, 1 / 2), (0.0, 1 / 2, 1.0), (2 / 3, 1.0, 1 / 2), (0.0, 1 / 2, 1.0))
 
 
 class Update:
@@ -53,8 +52,7 @@ class Update:
 class Stepper:
     """An update bound to a grid. `values` is the current array, which may be written to.
 
-    Order 1 takes Euler steps, and the others three stages of third order. Either is stable while
-    dt · Σ |fᵢ| / hᵢ ≤ `courant`, which is 1, or with the four stages of `long` 1.74.
+    Order 1 takes Euler steps, and the others four stages of third order.
     """
 
     _stages: tuple[tuple[float, float, float], ...]
@@ -69,15 +67,10 @@ class Stepper:
         dtype: DTypeLike = np.float64,
         ghosts: Ghosts = "fixed",
         fields: Sequence[np.ndarray] = (),
-        long: bool = False,
     ) -> None:
         stencil = update.stencil
-        self._stages, self._route, self._share, self.courant = (
-            (_EULER, (0, 1), 1.0, 1.0)
-            if stencil.order == 1
-            else (_LONG, (0, 1, 2, 1, 0), 0.5, 1.74)
-            if long
-            else (_THIRD_ORDER, (0, 1, 2, 0), 1.0, 1.0)
+        self._stages, self._route, self._share = (
+            (_EULER, (0, 1), 1.0) if stencil.order == 1 else (_KRAAIJEVANGER, (0, 1, 2, 1, 0), 0.5)
         )
         self.buffers = [Padded(grid, stencil.width, dtype, ghosts) for _ in set(self._route)]
         self.values = self.buffers[0].inner
@@ -114,6 +107,11 @@ class Stepper:
         dt = (t - until) / count
         for k in range(count):
             self.step(t - k * dt, dt)
+
+
+def courant(order: int) -> float:
+    """A `Stepper` is stable while dt · Σ |fᵢ| / hᵢ is at most this."""
+    return 1.0 if order == 1 else 1.74
 
 
 def stepper_bytes(shape: Sequence[int], order: int, dtype: DTypeLike) -> int:

@@ -20,6 +20,8 @@ _SHRINK = 2
 _DEEPEST = 10
 # The boundary's charge blurs inwards, so only this share of its least value is trusted.
 _TRUSTED = 0.8
+# A lower charge blurs less. This multiple of the level set that a box fits is high enough.
+_WALL = 3
 
 
 def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
@@ -28,18 +30,23 @@ def zoom(equation: Equation, grid: Grid, setting: Setting) -> list[Patch]:
     if rules.exact_target is None or rules.reflects or equation.floor == -np.inf:
         return []
     patches: list[Patch] = []
-    for box in reversed(_boxes(equation.sturdy, grid, setting)):
+    for box, rise in reversed(_boxes(equation.sturdy, grid, setting)):
         # Single precision is plenty beside a singularity.
         quick = setting._replace(
             dtype=np.float32 if single_will_do(box) else np.float64, mixed=False
         )
+        if rules.compulsory and equation.floor == 0 and rise:
+            quick = quick._replace(charge=min(setting.charge, _WALL * rise))
         level = climb(equation if patches else equation.sturdy, box, quick, patches, rough=True)
+        if quick.charge < setting.charge:  # What has paid too little is no upper bound.
+            level.values[level.values > 0.7 * quick.charge] = setting.charge
         values = filled(level.values.copy(), box, ~level.rules.feasible_nodes())
         patches.insert(0, Patch(box, values, _limit(level, grid)))
     return patches
 
 
-def _boxes(equation: Equation, grid: Grid, setting: Setting) -> list[Grid]:
+def _boxes(equation: Equation, grid: Grid, setting: Setting) -> list[tuple[Grid, float]]:
+    """Ever smaller boxes, each with the rise of the level set that it fits."""
     shape = np.array(grid.shape)
     scout = np.minimum(shape, max(9, min(35, round(2e4 ** (1 / grid.ndim)))))
     boxes, rises = [grid], list[float]()
@@ -53,7 +60,7 @@ def _boxes(equation: Equation, grid: Grid, setting: Setting) -> list[Grid]:
         rises.append(found[1])
         if rises[-1] < 4 * rises[0] / shape.max():
             break
-    return boxes[1:]
+    return list(zip(boxes[1:], rises, strict=True))
 
 
 def _is_small(equation: Equation, grid: Grid) -> bool:

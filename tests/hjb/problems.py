@@ -1,6 +1,7 @@
 """Problems with known values, beyond those that every grid method is tested on."""
 
 import numpy as np
+from scipy.linalg import solve_continuous_are
 
 from octl import Angle, Free, Model, Problem, Real
 from tests.bridge.problems import Case, cart, cubic
@@ -43,6 +44,28 @@ def bounded_line():
     model = Model(lambda u: u.a, states={"x": Real(-1, 1)}, controls={"a": Real(-1, 1)})
     problem = Problem(model, running_cost=lambda x: x.x, horizon=np.inf, discount_rate=1)
     return Case(problem, lambda x: x[..., 0] - 1 + np.exp(-1 - x[..., 0]))
+
+
+def random_regulator(seed):
+    """Two states and one control, with little or no discount, on a box off the origin."""
+    rng = np.random.default_rng(seed)
+    a, b = rng.normal(size=(2, 2)), rng.normal(size=2)
+    q, r = 10 ** rng.uniform(-1, 1, 2), 10 ** rng.uniform(-1, 1)
+    rate, lo = [0, 1e-3, 1e-2, 0][seed % 4], -rng.uniform(1, 3, 2)
+    hi = rng.uniform(1, 3, 2) if seed % 3 else -lo
+    model = Model(
+        lambda x, u: [a[i, 0] * x.x + a[i, 1] * x.y + b[i] * u.a for i in (0, 1)],
+        states={name: Real(span=(lo[i], hi[i])) for i, name in enumerate("xy")},
+        controls={"a": Real()},
+    )
+    problem = Problem(
+        model,
+        running_cost=lambda x, u: q[0] * x.x**2 + q[1] * x.y**2 + r * u.a**2,
+        horizon=np.inf,
+        discount_rate=rate,
+    )
+    p = solve_continuous_are(a - rate / 2 * np.eye(2), b[:, None], np.diag(q), [[r]])
+    return Case(problem, lambda x: np.einsum("...i,ij,...j", x, p, x))
 
 
 def merton():

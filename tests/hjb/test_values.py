@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import solve_continuous_are
 
-from octl import HJB, Grid, Model, Problem, Real, simulate, solve
+from octl import HJB, Free, Grid, Model, Problem, Real, simulate, solve, systems
 from tests.benchmarks.study_hjb import CASES, solved
 from tests.bridge import problems as shared
 from tests.hjb import problems as own
@@ -104,6 +104,38 @@ def test_tracking_a_moving_point_matches_collocation():
 @pytest.mark.parametrize("nodes", [40, 41])
 def test_an_equilibrium_need_not_be_a_node(nodes):
     assert solved(shared.cubic(), nodes)[1].mean() < 2e-5
+
+
+@pytest.mark.parametrize("seed", [1, 6, 13, 16])
+def test_a_barely_discounted_regulator_matches_riccati(seed):
+    case = own.random_regulator(seed)
+    grid = case.grid(101)
+    exact = case.exact(grid.nodes)
+    inside = exact < min(exact[[0, -1]].min(), exact[:, [0, -1]].min()) / 3
+
+    values = solve(case.problem, HJB(grid)).values
+
+    assert np.abs(values - exact)[inside].mean() < 5e-4 * exact[inside].mean()
+
+
+def test_a_light_discount_keeps_the_cost_of_a_goal_that_cannot_be_held():
+    model = Model(lambda x, u: u.a - x.x, states={"x": Real(span=(-2, 2))}, controls={"a": Real()})
+    problem = Problem(
+        model, running_cost=lambda x, u: (x.x - 1) ** 2 + u.a**2, horizon=np.inf, discount_rate=1e-3
+    )
+
+    # It stays at x = a = 1/2, for 1/2 a second.
+    assert solve(problem, HJB(Grid(model, 41))).value([0.5]) == pytest.approx(500, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_car_cannot_reach_a_pose_faster_than_it_drives():
+    model = systems.dubins_car().model
+    problem = Problem(model, running_cost=1, horizon=Free(), final=[0, 0, 0])
+
+    solution = solve(problem, HJB(Grid(model, 41)))
+
+    assert solution.value([[-1, 0, 0], [-2, 0, 0], [-3, 0, 0]]) == pytest.approx([1, 2, 3], abs=0.1)
 
 
 def test_each_of_two_wells_is_worth_nothing():

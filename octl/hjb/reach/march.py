@@ -14,7 +14,7 @@ from octl.core.progress import progress
 from octl.hjb.differences import half_width
 from octl.hjb.padded import padded_mesh
 from octl.hjb.reach.game import Game, Survey
-from octl.hjb.stepper import Stepper
+from octl.hjb.stepper import Stepper, courant
 from octl.native import Formula
 
 # With no horizon, the march goes on for at most this many crossings of the grid.
@@ -35,10 +35,10 @@ class March:
         floor, self._now = np.empty([a.size for a in mesh], dtype), np.zeros(1)
         self._find_floor = game.floor.bind([self._now, mesh, game.model.p], [[floor]])
         ghosts = _ghosts(width, not game.statement.reach), floor
-        self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts, long=True)
+        self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts)
         self.values, self.elapsed = self._stepper.values, 0.0
         self.values[...] = self.start
-        cells = game.cfl * self._stepper.courant
+        cells = game.cfl * courant(game.order)
         self.longest = cells / self.survey.pace if self.survey.pace else math.inf
         if game.timed:  # Sets may move even where the states do not.
             self.longest = min(self.longest, game.statement.horizon / max(grid.shape))
