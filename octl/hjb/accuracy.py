@@ -13,7 +13,7 @@ from octl.core.grid import Grid
 from octl.core.grid_rules import GridRules
 from octl.hjb.continuation import filled
 from octl.hjb.level import Patch, Setting
-from octl.hjb.resample import halved, resample
+from octl.hjb.resample import halved, resample, widened
 from octl.hjb.solver import Solver
 from octl.hjb.zoom import zoom
 
@@ -106,15 +106,15 @@ def estimate(solver: Solver, setting: Setting, values: np.ndarray, order: int) -
 
 def _widened(rules: GridRules, grid: Grid) -> Grid:
     """The same nodes, and a quarter as many again beyond each edge that a path can reach."""
-    axes, states, closed = {}, grid.states, np.zeros(rules.grid.shape, bool)
+    more, states = np.zeros((2, grid.ndim), int), grid.states
+    closed = np.zeros(rules.grid.shape, bool)
     if Feature.TIME_VARYING not in rules.problem.features:
         closed = rules.target_nodes() | ~rules.feasible_nodes()
     for i in np.flatnonzero(~grid.periodic):
         n, h = grid.shape[i], grid.spacing[i]
         room = {0: grid.lo[i] - states.lo[i], -1: states.hi[i] - grid.hi[i]}
-        below, above = (
+        more[:, i] = [
             0 if closed.take(end, i).all() else math.ceil(min(n / 4, max(gap / h - 1e-9, 0)))
             for end, gap in room.items()
-        )
-        axes[states.labels[i]] = grid.lo[i] - below * h, grid.hi[i] + above * h, n + below + above
-    return grid.replace(**axes)
+        ]
+    return widened(grid, *more)

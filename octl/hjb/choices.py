@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
@@ -46,9 +46,17 @@ class Choices:
         space: Space,
         symbols: ca.SX,
         ends: tuple[ca.SX, ca.SX] | None = None,
-        clauses: Sequence[tuple[ca.SX, bool]] = (),
+        constraints: Any = None,
+        at: Sequence[Any] = (),
     ) -> "Choices":
-        """A model's controls or disturbances, within `ends`, by default their bounds."""
+        """A model's controls or disturbances, within `ends`, by default their bounds.
+
+        They meet those of a statement's `constraints` that read u, `at` (t, x, u, p, d).
+        """
+        clauses = []
+        if constraints:
+            rows = np.flatnonzero(constraints.clauses.reads["u"].any(axis=1)).tolist()
+            clauses = [(constraints.clauses(*at)[k], constraints.equalities[k]) for k in rows]
         bounds = np.where(space.periodic, space.span, [space.lo, space.hi])
         lo, hi = ends or (ca.SX(ca.DM(end)) for end in bounds)
         bounded = np.isfinite(space.lo) | np.isfinite(space.hi)

@@ -18,10 +18,9 @@ class Drift:
     Values that are all too low by e rise by ρe in a unit of time, which gives e.
     """
 
-    def __init__(self, level: Level) -> None:
-        self.level, self._gain, self._last = level, 0.8, 0.0
+    def __init__(self, level: Level, sample: slice) -> None:
+        self.level, self._sample, self._gain, self._last = level, sample, 0.8, 0.0
         self._offsets = deque[np.ndarray](maxlen=_BLOCKS)
-        self._sample = slice(None, None, level.grid.size // 5000 | 1)
 
     def watch(self, moved: np.ndarray, steps: float) -> bool:
         """Record the change over `steps`, and say whether the values may still have far to go."""

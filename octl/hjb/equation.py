@@ -83,15 +83,11 @@ def terms_of(
     _, _, u, _, d = model.symbols()
     at, n = (t, x, u, constants.p, d), x.numel()
     sigma = ca.reshape(model.noise(*at), -1, n).T if model.noise else ca.SX(n, 1)
-    clauses = []
-    if constraints := problem.constraints:
-        rows = np.flatnonzero(constraints.clauses.reads["u"].any(axis=1)).tolist()
-        clauses = [(constraints.clauses(*at)[k], constraints.equalities[k]) for k in rows]
     return Terms(
         tabulate(model.dynamics(*at)),
         tabulate(problem.running_cost(*at)),
         tabulate(ca.densify(sigma @ sigma.T)),
-        Choices.of(model.controls, u, (constants.lo, constants.hi), clauses),
+        Choices.of(model.controls, u, (constants.lo, constants.hi), problem.constraints, at),
         Choices.of(model.disturbances, d),
     )
 

@@ -33,11 +33,11 @@ def evolve(level: Level, memory: float, like: Level | None = None) -> np.ndarray
     if not level.equation.doom:
         level.values[...] = rules.terminal_costs(horizon)
     level.impose(horizon)
-    slices.data[0] = level.extended(level.values, horizon)
+    level.extended(level.values, horizon, slices.data[0])
     for k, (t, until) in enumerate(progress("HJB", list(pairwise(slices.times))), start=1):
         if varying:
             dt = min(map(longest, np.linspace(t, until, 2 + int(32 * (t - until) / horizon))))
         level.stepper.advance(t, until, dt)
         level.check(until)
-        slices.data[k] = level.extended(level.values, until)
+        level.extended(level.values, until, slices.data[k])
     return slices.data

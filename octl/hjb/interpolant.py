@@ -3,46 +3,62 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import casadi as ca
 import numpy as np
 
 from octl.core.grid import Grid
+from octl.core.timescale import rounded
 from octl.hjb.continuation import filled
 from octl.hjb.differences import guarded
+from octl.hjb.slabs import assign, in_slabs
 from octl.hjb.slices import locate
 from octl.native import Table
 
 _MARGIN = 2
+# The cells that a state may cross while its control is held.
+STRIDE = 0.25
 
 
 def extended_shape(grid: Grid) -> tuple[int, ...]:
     return tuple((np.array(grid.shape) + 2 * _MARGIN + grid.periodic).tolist())
 
 
-def extend(values: np.ndarray, grid: Grid, blocked: np.ndarray | None = None) -> np.ndarray:
+def extend(
+    values: np.ndarray, grid: Grid, blocked: np.ndarray | None = None, out: np.ndarray | None = None
+) -> np.ndarray:
     """`values` with the margin that `Lines` reads: wrapped for angles, otherwise extrapolated.
 
     The `blocked` nodes beside the others are extrapolated too, so that they do not leak.
     """
-    result = np.zeros(extended_shape(grid), values.dtype)
-    unextend(result, grid)[...] = values if blocked is None else filled(values, grid, blocked)
-    for axis, n in enumerate(grid.shape):
-        layers = np.moveaxis(result, axis, 0)
-        if grid.periodic[axis]:
-            layers[:_MARGIN] = layers[n : n + _MARGIN]
-            layers[n + _MARGIN :] = layers[_MARGIN : 2 * _MARGIN + 1]
-            continue
-        for line, k in itertools.product((layers, layers[::-1]), reversed(range(_MARGIN))):
-            line[k] = 3 * (line[k + 1] - line[k + 2]) + line[k + 3]
+    result = np.empty(extended_shape(grid), values.dtype) if out is None else out
+    assign(unextend(result, grid), values if blocked is None else filled(values, grid, blocked))
+    for axis in reversed(range(grid.ndim)):
+        known = result[tuple(slice(_MARGIN, _MARGIN + n) for n in grid.shape[:axis])]
+        in_slabs(_wrap if grid.periodic[axis] else _run_on, np.moveaxis(known, axis, -1))
     return result
+
+
+def _wrap(lines: np.ndarray) -> None:
+    lines[..., :_MARGIN] = lines[..., -2 * _MARGIN - 1 : -_MARGIN - 1]
+    lines[..., -_MARGIN - 1 :] = lines[..., _MARGIN : 2 * _MARGIN + 1]
+
+
+def _run_on(lines: np.ndarray) -> None:
+    for line, k in itertools.product((lines.T, lines.T[::-1]), reversed(range(_MARGIN))):
+        line[k] = 3 * (line[k + 1] - line[k + 2]) + line[k + 3]
 
 
 def unextend(extended: np.ndarray, grid: Grid) -> np.ndarray:
     """The view of the grid's own nodes."""
     return extended[tuple(slice(_MARGIN, _MARGIN + n) for n in grid.shape)]
+
+
+def period_of(speeds: np.ndarray, grid: Grid) -> float | None:
+    """How long a policy may hold its control at these `speeds`, (..., states); None if at rest."""
+    fastest = (speeds / grid.spacing).max()
+    return rounded(STRIDE / fastest) if fastest else None
 
 
 def chart_of(grid: Grid, start: int = 0) -> np.ndarray:
@@ -81,11 +97,12 @@ class Lines:
         self._share, self._first = position - below, start + ca.dot(below, self._strides)
         self._table, self._when = table, clock and locate(*clock)
         self._slice = len(table) // clock[2] if clock else 0
-        self._node = cache(self._read)
+        self._nodes: dict[tuple[int, ...], ca.SX] = {}
 
     def linear(self, *moves: tuple[int, int]) -> ca.SX:
         """The multilinear interpolant at x, moved by whole cells (axis, count)."""
-        return self._blend([dict(moves).get(i, 0) for i in range(self._ndim)], range(self._ndim))
+        offset = [dict(moves).get(i, 0) for i in range(self._ndim)]
+        return self._blend(np.array([offset]), range(self._ndim))
 
     def value(self) -> ca.SX:
         """The interpolant, of third order where the values are smooth, and with no overshoot."""
@@ -121,17 +138,25 @@ class Lines:
 
     def _line(self, i: int, places: range) -> list[ca.SX]:
         others = [j for j in range(self._ndim) if j != i]
-        return [self._blend([k * (j == i) for j in range(self._ndim)], others) for k in places]
+        return ca.vertsplit(self._blend(np.outer(places, np.arange(self._ndim) == i), others))
 
-    def _blend(self, offset: list[int], axes: Sequence[int]) -> ca.SX:
-        if not axes:
-            return self._node(tuple(offset))
-        further = [k + (j == axes[0]) for j, k in enumerate(offset)]
-        below, above = self._blend(offset, axes[1:]), self._blend(further, axes[1:])
-        return below + self._share[axes[0]] * (above - below)
+    def _blend(self, offsets: np.ndarray, axes: Sequence[int]) -> ca.SX:
+        """A column of the values at the rows of `offsets`, each interpolated along `axes`."""
+        for axis in reversed(axes):
+            offsets = np.vstack([offsets, offsets + (np.arange(self._ndim) == axis)])
+        keys = list(map(tuple, offsets.tolist()))
+        if new := [key for key in keys if key not in self._nodes]:
+            self._nodes.update(
+                zip(new, ca.horzsplit(self._read(np.array(new, float))), strict=True)
+            )
+        values = ca.vcat([self._nodes[key] for key in keys])
+        for axis in axes:
+            below, above = ca.vertsplit(values, values.numel() // 2)
+            values = below + self._share[axis] * (above - below)
+        return values
 
-    def _read(self, offset: tuple[int, ...]) -> ca.SX:
-        index = self._first + ca.dot(ca.SX(offset), self._strides)
+    def _read(self, offsets: np.ndarray) -> ca.SX:
+        index = (self._first + ca.DM(offsets) @ self._strides).T
         if not self._when:
             return self._table[index]
         k, share = self._when

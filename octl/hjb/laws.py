@@ -7,14 +7,10 @@ import casadi as ca
 import numpy as np
 
 from octl.core.policy import Policy, Value
-from octl.core.timescale import rounded
 from octl.hjb.equation import Constants, Equation, terms_of
-from octl.hjb.interpolant import Lines, chart_of, extend
+from octl.hjb.interpolant import STRIDE, Lines, chart_of, extend, period_of
 from octl.hjb.solver import Answer
 from octl.native import Formula, Table, keeping_tables
-
-# The policy heeds a wall, or the grid's edge, this many cells before it gets there.
-_WARNING = 0.25
 
 
 @keeping_tables()
@@ -46,8 +42,9 @@ def policy_of(answer: Answer) -> Policy:
     left, right = here.gradients()
     wall = rules.numbers(level.wall)
     for i, (side, gradient) in itertools.product(range(grid.ndim), ((-1, left), (1, right))):
+        # The policy heeds a wall, or the grid's edge, one period before it gets there.
         near = ca.SX(x)
-        near[i] += side * _WARNING * here.spacing[i]
+        near[i] += side * STRIDE * here.spacing[i]
         free = reader.feasible(near)
         if not (level.equation.edge or grid.periodic[i]):
             edge = rules.numbers((grid.lo if side < 0 else grid.hi)[i])
@@ -60,11 +57,10 @@ def policy_of(answer: Answer) -> Policy:
         t, x, ca.vertcat(*reader.constants), left, right, ca.vertcat(ca.SX(0, 1), *bends.values())
     )
     motion = level.motion()
-    fastest = (np.maximum(motion.highest, -motion.lowest) / grid.spacing).max()
     return Policy(
         rules.model,
         Formula([t, x], [control]),
-        period=rounded(_WARNING / fastest) if fastest else None,
+        period=period_of(np.maximum(motion.highest, -motion.lowest), grid),
         domain=grid,
         tolerance=grid.spacing / (4 if answer.patches and not rules.feasible else 1),
     )

@@ -18,6 +18,7 @@ from octl.hjb.equation import Constants, Equation
 from octl.hjb.interpolant import extend
 from octl.hjb.padded import Ghosts
 from octl.hjb.resample import resample
+from octl.hjb.slabs import assign
 from octl.hjb.stepper import Stepper, courant
 
 # About how many states are sampled to find the fastest motion.
@@ -99,12 +100,12 @@ class Level:
         )
         self.values = self.stepper.values
         for buffer in self.stepper.buffers:
-            buffer.data[...] = self.wall if equation.doom else setting.charge
+            assign(buffer.data, self.wall if equation.doom else setting.charge)
             for axis, end in faces:
                 if self._is_wall(axis, end):
                     layers = np.moveaxis(buffer.data, axis, 0)[:: 1 + 2 * end]
                     layers[: buffer.width] = self.wall
-        self.values[...] = 0
+        assign(self.values, 0)
         for axis, end in faces if equation.edge else ():
             self._pin_edge(axis, end)
 
@@ -150,10 +151,12 @@ class Level:
             pace.max(0)[:, 0], drift.min(0), drift.max(0), variance.min(0), variance.max(0)
         )
 
-    def extended(self, values: np.ndarray, t: float = 0) -> np.ndarray:
+    def extended(
+        self, values: np.ndarray, t: float = 0, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """`values` at time t in the form that `Lines` reads."""
         blocked = ~self.rules.feasible_nodes(t) if self.rules.feasible else None
-        return extend(values, self.grid, blocked)
+        return extend(values, self.grid, blocked, out)
 
     def release(self) -> np.ndarray:
         """Free the working arrays, and return a copy of the values."""

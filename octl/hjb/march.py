@@ -45,13 +45,15 @@ class March:
         self.travelled, self._before, self._stride = travelled, travelled, 1.0
         self._rates: list[tuple[float, float]] = []
         self._changes: list[tuple[float, float]] = []
+        self._sample = slice(None, None, level.grid.size // 5000 | 1)
         equation, rules = level.equation, level.rules
         # With no discount and no end, the equation fixes the values only up to a constant. If no
         # cost is negative the least value is zero; otherwise only true time finds the constant.
         endless = not (rules.exact_target or equation.edge or equation.doom)
         self.anchor = Anchor(level) if equation.anchored else None
         timed = endless and not (self.anchor or level.rate)
-        self._drift = Drift(level) if endless and level.rate and not self.anchor else None
+        drifts = endless and level.rate and not self.anchor
+        self._drift = Drift(level, self._sample) if drifts else None
         # Steps suit a typical control: the update shortens those too long for the one it finds.
         controls = min(level.setting.controls, rules.controls, key=lambda c: (c.hi - c.lo).sum())
         typical = narrowed(controls, 1 / 4 if rules.exact_target and not rules.reflects else 1 / 20)
@@ -60,7 +62,6 @@ class March:
         steps = (level.cfl / pace).reshape(level.lattice.shape).astype(np.float32)
         level.tempo[...] = resample(steps, level.lattice, level.grid, smooth=False)
         self._block = round(max(10, max(level.grid.shape) / 4) / courant(equation.order))
-        self._sample = slice(None, None, level.grid.size // 5000 | 1)
 
     def settle(self, *, precise: bool) -> bool:
         """March until the values are at rest, and say whether they came to it."""

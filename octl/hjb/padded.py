@@ -1,5 +1,6 @@
 """Arrays of values with ghost nodes round them."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from octl.core.grid import Grid
-from octl.native import Formula
+from octl.native import Formula, parallel
 
 # How an edge fills its ghost nodes: "fixed" leaves them as they were set,
 # "mirror" reflects the values, and a pair (formula, padded array) maps the edge node and its
@@ -15,6 +16,8 @@ from octl.native import Formula
 # each face: lower, then upper, axis by axis. An angle's ghosts always wrap.
 Rule = str | tuple[Formula, np.ndarray]
 Ghosts = Rule | list[Rule]
+# A face with this many ghost nodes is worth a thread.
+_SHARED = 80_000
 
 
 class Padded:
@@ -28,11 +31,12 @@ class Padded:
         self.data = np.zeros([n + 2 * width for n in grid.shape], dtype)
         self.inner = self.shifted([0] * grid.ndim)
         rules = ghosts if isinstance(ghosts, list) else [ghosts] * (2 * grid.ndim)
+        # The two faces of an axis are independent, but the next axis reads them at its corners.
         self._fills = [
-            fill
-            for face, rule in enumerate(rules)
-            for fill in self._fill(face // 2, -1 if face % 2 else 1, rule)
+            [*self._fill(i, 1, rules[2 * i]), *self._fill(i, -1, rules[2 * i + 1])]
+            for i in range(grid.ndim)
         ]
+        self._large = self.data.size * width > _SHARED * min(self.data.shape)
 
     def shifted(self, offset: Sequence[int]) -> np.ndarray:
         """The view that holds, at each node, the value `offset` nodes away."""
@@ -40,19 +44,28 @@ class Padded:
         return self.data[tuple(slice(self.width + k, self.width + k + n) for k, n in ends)]
 
     def refresh(self) -> None:
-        """Fill the ghost nodes from `inner`, corners included."""
-        for fill in self._fills:
-            fill()
+        """Fill the ghost nodes from `inner`. A formula leaves out the corners."""
+        for fills in self._fills:
+            if self._large:
+                parallel(operator.call, fills)
+            else:
+                for fill in fills:
+                    fill()
 
     def _fill(self, axis: int, side: int, ghosts: Rule) -> list[Callable[[], None]]:
         w, n = self.width, self.grid.shape[axis]
-        layers = np.moveaxis(self.data, axis, 0)[::side]
         if self.grid.periodic[axis]:
-            return [partial(np.copyto, layers[:w], layers[n : n + w])]
+            start, source = (0, n) if side > 0 else (n + w, w)
+            pair = [self.data[(slice(None),) * axis + (slice(k, k + w),)] for k in (start, source)]
+            if axis == self.grid.ndim - 1:  # Short rows are far quicker copied as single items.
+                pair = [a.view(f"V{w * a.itemsize}") for a in pair]
+            return [partial(np.copyto, *pair)]
+        layers = np.moveaxis(self.data, axis, 0)[::side]
         if isinstance(ghosts, tuple):
-            read, given = [layers[w, ...], layers[w + 1, ...]], np.moveaxis(ghosts[1], axis, 0)
+            face, given = (slice(w, -w),) * (layers.ndim - 1), np.moveaxis(ghosts[1], axis, 0)
+            read = [layers[(k, *face, ...)] for k in (w, w + 1)]
             known, written = (
-                [a[k, ...] for k in reversed(range(w))] for a in (given[::side], layers)
+                [a[(k, *face, ...)] for k in reversed(range(w))] for a in (given[::side], layers)
             )
             return [ghosts[0].bind([read, known], [written], dtype=self.data.dtype)]
         return [partial(np.copyto, layers[:w], layers[2 * w : w : -1])] * (ghosts == "mirror")

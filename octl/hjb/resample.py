@@ -4,6 +4,7 @@ import numpy as np
 
 from octl.core.grid import Grid
 from octl.core.variables import wrap
+from octl.hjb.slabs import in_slabs
 
 _POINTS = 6
 
@@ -44,6 +45,13 @@ def halved(grid: Grid) -> Grid:
     return grid.resized([max((n + 1) // 2, min(n, 5)) for n in grid.shape])
 
 
+def widened(grid: Grid, below: np.ndarray, above: np.ndarray) -> Grid:
+    """The same nodes, and so many more on each axis below and above them."""
+    lo, hi = grid.lo - below * grid.spacing, grid.hi + above * grid.spacing
+    axes = zip(grid.states.labels, lo, hi, grid.shape + below + above, grid.periodic, strict=True)
+    return grid.replace(**{name: (a, b, n) for name, a, b, n, wraps in axes if not wraps})
+
+
 def lagrange_weights(position: np.ndarray, count: int) -> np.ndarray:
     """(positions, count): the weights of nodes 0, 1, … in the polynomial through them."""
     others = [np.delete(np.arange(count), k) for k in range(count)]
@@ -52,17 +60,21 @@ def lagrange_weights(position: np.ndarray, count: int) -> np.ndarray:
 
 
 def _between(lines: np.ndarray, position: np.ndarray, wraps: bool, smooth: bool) -> np.ndarray:
-    def lagrange(count: int) -> np.ndarray:
-        n, first = lines.shape[-1], np.floor(position).astype(int) - (count // 2 - 1)
+    n, rules = lines.shape[-1], []
+    for count in (2, 4, _POINTS) if smooth else (2,):
+        first = np.floor(position).astype(int) - (count // 2 - 1)
         first = first if wraps else first.clip(0, n - count)
-        total = np.zeros((*lines.shape[:-1], len(position)), lines.dtype)
-        for k, weights in enumerate(lagrange_weights(position - first, count).T):
-            total += lines[..., (first + k) % n] * weights.astype(lines.dtype)
-        return total
+        weights = lagrange_weights(position - first, count).T.astype(lines.dtype)
+        rules.append([((first + k) % n, weight) for k, weight in enumerate(weights)])
 
-    linear = lagrange(2)
-    if smooth:
-        cubic, quintic = lagrange(4) - linear, lagrange(_POINTS) - linear
-        # Where the values are smooth, each correction is far smaller than the one before.
-        linear += np.where(np.abs(quintic - cubic) <= np.abs(cubic) / 16, quintic, 0)
-    return linear
+    def fill(out: np.ndarray, part: np.ndarray) -> None:
+        linear, *higher = (sum(part[..., at] * weight for at, weight in rule) for rule in rules)
+        out[...] = linear
+        if higher:
+            cubic, quintic = (h - linear for h in higher)
+            # Where the values are smooth, each correction is far smaller than the one before.
+            out += np.where(np.abs(quintic - cubic) <= np.abs(cubic) / 16, quintic, 0)
+
+    result = np.empty((*lines.shape[:-1], len(position)), lines.dtype)
+    in_slabs(fill, result, lines)
+    return result

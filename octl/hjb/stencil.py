@@ -62,6 +62,8 @@ class Stencil:
 
         Above two dimensions only parts that omit an axis are stored, so the arrays are small.
         """
+        if expression.is_constant():
+            return expression
         symbols = ca.vertcat(ca.SX(0, 1), *ca.symvar(expression))
         tape = Formula([symbols], [expression]).tape
         numbers = ca.vertcat(self.density, self.constants)

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from octl.core.grid import Grid
 from octl.hjb.differences import half_width
 from octl.hjb.padded import Ghosts, Padded
+from octl.hjb.slabs import assign
 from octl.hjb.stencil import Stencil
 from octl.native import Formula
 
@@ -99,7 +100,7 @@ class Stepper:
             self.buffers[source].refresh()
             loop()
         if len(self._loops) == 1:
-            self.values[...] = self.buffers[1].inner
+            assign(self.values, self.buffers[1].inner)
 
     def advance(self, t: float, until: float, longest: float) -> None:
         """Go back from time t to `until` in equal steps of at most `longest`."""

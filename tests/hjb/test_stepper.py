@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octl import Angle, Grid, Model
+from octl import Angle, Grid, Model, Real
 from octl.hjb.differences import half_width, one_sided
+from octl.hjb.interpolant import extend, extended_shape
+from octl.hjb.resample import resample
 from octl.hjb.slices import Slices, locate
 from octl.hjb.stencil import Stencil
 from octl.hjb.stepper import Stepper, Update
@@ -59,6 +61,23 @@ def test_a_wave_travels_round_a_torus(order, tolerance, dtype):
     stepper.advance(1, 0, grid.spacing[0] / 3)
 
     assert np.abs(stepper.values - np.sin(a + 0.5) * np.cos(b - 1)).max() < tolerance
+
+
+@pytest.mark.parametrize("shape", [(7, 6), (90, 60, 50)], ids=["whole", "in slabs"])
+def test_a_quadratic_wave_is_extended_and_resampled_exactly(shape):
+    states = {"a": Real(span=(0, 1)), "b": Angle(), "c": Real(span=(-1, 1))}
+    grid = Grid(dict(list(states.items())[: len(shape)]), 9).resized(shape)
+    finer = grid.resized([2 * shape[0] - 1, *shape[1:]])
+
+    def wave(a, b, c=0):
+        return a**2 + np.cos(b) * (1 + c - c**2)
+
+    axes = zip(grid.lo, grid.spacing, extended_shape(grid), strict=True)
+    beyond = np.ix_(*(lo + h * (np.arange(n) - 2) for lo, h, n in axes))
+    values = wave(*grid.mesh)
+
+    assert np.abs(extend(values, grid) - wave(*beyond)).max() < 1e-12
+    assert np.abs(resample(values, grid, finer) - wave(*finer.mesh)).max() < 1e-12
 
 
 def test_slices_keep_to_their_memory_and_are_found_again():

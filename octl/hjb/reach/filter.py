@@ -162,7 +162,7 @@ class _Guard:
         solution, grid = self.solution, self.solution.grid
         # Only the winning side counts: on the other, an unstable system's value falls off a cliff.
         won = np.maximum(solution.values, 0)
-        cell = variation(won, grid)
+        cell = variation(won)
         doubt = 2 * (cell if solution.error_map is None else solution.error_map)
         near = np.flatnonzero((won > 0) & (won <= np.maximum(2 * cell, doubt)) & (cell > 0))
         if not near.size:

@@ -75,13 +75,9 @@ class Game:
         return hamiltonian(drift, ca.SX(0), left, right, self.choices(t, x, u, p), theirs)
 
     def choices(self, t: ca.SX, x: ca.SX, u: ca.SX, p: Any) -> Choices:
-        clauses = []
-        if constraints := self.statement.constraints:
-            values = constraints.clauses(t, x, u, p, self.model.calm)
-            rows = np.flatnonzero(constraints.clauses.reads["u"].any(axis=1)).tolist()
-            clauses = [(values[k], constraints.equalities[k]) for k in rows]
         lo, hi = (ca.SX(ca.DM(end)) for end in self.ends)
-        return Choices.of(self.model.controls, u, (lo, hi), clauses)
+        at = t, x, u, p, self.model.calm
+        return Choices.of(self.model.controls, u, (lo, hi), self.statement.constraints, at)
 
     def margins(self, t: ca.SX, x: ca.SX, p: ca.SX) -> tuple[ca.SX, ca.SX]:
         """(r, g), each infinite if there is no such set."""

@@ -7,8 +7,7 @@ import casadi as ca
 import numpy as np
 
 from octl.core.policy import Policy, Value
-from octl.core.timescale import rounded
-from octl.hjb.interpolant import Lines, chart_of
+from octl.hjb.interpolant import Lines, chart_of, period_of
 from octl.hjb.reach.march import March
 from octl.native import Formula, Table, keeping_tables
 
@@ -39,8 +38,7 @@ def laws(
         now = ca.fmax(now, march.elapsed - grid.lookup(Table(needed.ravel()), x))
     best = game.optimum(t, x, p, lines(now).gradients())
 
-    fastest = (march.survey.speeds / grid.spacing).max()
-    period = rounded(0.25 / fastest) if fastest else None
+    period = period_of(march.survey.speeds, grid)
     settings: Any = {"period": period, "domain": grid, "tolerance": grid.spacing}
     opponent: Any = SimpleNamespace(states=model.states, controls=model.disturbances)
     return (

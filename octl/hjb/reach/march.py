@@ -14,6 +14,7 @@ from octl.core.progress import progress
 from octl.hjb.differences import half_width
 from octl.hjb.padded import padded_mesh
 from octl.hjb.reach.game import Game, Survey
+from octl.hjb.slabs import assign, in_slabs
 from octl.hjb.stepper import Stepper, courant
 from octl.native import Formula
 
@@ -37,7 +38,7 @@ class March:
         ghosts = _ghosts(width, not game.statement.reach), floor
         self._stepper = Stepper(game.update, grid, constants, dtype=dtype, ghosts=ghosts)
         self.values, self.elapsed = self._stepper.values, 0.0
-        self.values[...] = self.start
+        assign(self.values, self.start)
         cells = game.cfl * courant(game.order)
         self.longest = cells / self.survey.pace if self.survey.pace else math.inf
         if game.timed:  # Sets may move even where the states do not.
@@ -53,15 +54,16 @@ class March:
         horizon = self.game.statement.horizon if self.game.finite else 0
         steps = math.ceil((elapsed - self.elapsed) / self.longest) if self.game.timed else 1
         for start, end in pairwise(horizon - np.linspace(self.elapsed, elapsed, steps + 1)):
-            self._now[0] = (start + end) / 2
-            self._find_floor()
+            if self.game.timed or not self.elapsed:
+                self._now[0] = (start + end) / 2
+                self._find_floor()
             self._stepper.advance(start, end, self.longest)
         self.elapsed = elapsed
         return self.values
 
     def settle(self) -> np.ndarray:
         """Go on until half a crossing of the grid changes next to nothing, or raise SolveError."""
-        window, cell = self.survey.crossing / 2, float(variation(self.start, self.grid).mean())
+        window, cell = self.survey.crossing / 2, float(variation(self.start).mean())
         for _ in progress("reachability", range(2 * _CROSSINGS)):
             before = np.minimum(self.values, self.highest)
             change = np.abs(np.minimum(self.until(self.elapsed + window), self.highest) - before)
@@ -74,9 +76,16 @@ class March:
         )
 
 
-def variation(values: np.ndarray, grid: Grid) -> np.ndarray:
+def variation(values: np.ndarray) -> np.ndarray:
     """How much `values` change over one cell, at each node."""
-    return np.sqrt(sum(np.gradient(values, axis=i) ** 2 for i in range(grid.ndim)))
+
+    def add(total: np.ndarray, lines: np.ndarray) -> None:
+        total += np.gradient(lines, axis=-1) ** 2
+
+    total = np.zeros(values.shape, values.dtype)
+    for i in range(values.ndim):
+        in_slabs(add, np.moveaxis(total, i, -1), np.moveaxis(values, i, -1))
+    return np.sqrt(total, out=total)
 
 
 @cache

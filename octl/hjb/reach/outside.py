@@ -15,7 +15,7 @@ from octl.core.errors import ModelError, OutsideGridError
 from octl.core.grid import Grid
 from octl.hjb.reach.game import Game, Survey
 from octl.hjb.reach.march import March, variation
-from octl.hjb.resample import halved, resample
+from octl.hjb.resample import halved, resample, widened
 
 _DOUBLINGS = 16
 # The nodes of a first look; a second, at a suspect, has up to this many times more.
@@ -72,14 +72,7 @@ def _coarse(grid: Grid, nodes: int) -> Grid:
 
 def _widened(grid: Grid, survey: Survey) -> Grid:
     """The same nodes, and half as many again beyond each face that paths can cross."""
-    below, above = survey.exits * (np.array(grid.shape) // 2)
-    axes = zip(
-        grid.lo - below * grid.spacing,
-        grid.hi + above * grid.spacing,
-        grid.shape + below + above,
-        strict=True,
-    )
-    return grid.replace(**dict(zip(grid.states.labels, axes, strict=True)))
+    return widened(grid, *survey.exits * (np.array(grid.shape) // 2))
 
 
 def _shift(
@@ -94,7 +87,7 @@ def _shift(
     free = resample(outer.until(elapsed), outer.grid, narrow, smooth=False)
     held = inner.until(elapsed)
     free, held, cell = (
-        resample(a, narrow, main.grid, smooth=False) for a in (free, held, variation(held, narrow))
+        resample(a, narrow, main.grid, smooth=False) for a in (free, held, variation(held))
     )
     # A later box has already moved the values, so where its winner changes, go by the new value.
     overturned = ((free > 0) != (held > 0)) & (np.abs(free - held) > cell)
@@ -106,7 +99,7 @@ def _flips(main: March, shift: np.ndarray) -> np.ndarray:
     changed = (main.values > 0) != (main.values + shift > 0)
     if not changed.any():
         return changed
-    doubt = np.maximum(variation(main.values, main.grid), variation(main.start, main.grid)) / 2
+    doubt = np.maximum(variation(main.values), variation(main.start)) / 2
     return changed & (np.abs(shift) > doubt) & (np.abs(main.values + shift) > doubt / 2)
 
 

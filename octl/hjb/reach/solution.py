@@ -12,12 +12,13 @@ from octl.core.policy import Policy
 from octl.core.progress import progress
 from octl.core.reachability import Reachability
 from octl.hjb.accuracy import Accuracy, richardson
-from octl.hjb.interpolant import extend, extended_shape
+from octl.hjb.interpolant import extend, extended_shape, unextend
 from octl.hjb.reach.game import Game
 from octl.hjb.reach.laws import laws
 from octl.hjb.reach.march import March, variation
 from octl.hjb.reach.outside import influence
 from octl.hjb.resample import halved, resample
+from octl.hjb.slabs import in_slabs
 from octl.hjb.slices import Slices, slices_bytes
 from octl.hjb.solution import HJBSolution
 from octl.hjb.stepper import stepper_bytes
@@ -79,7 +80,7 @@ class ReachSolution(HJBSolution):
     @cached_property
     def _accuracy(self) -> Accuracy:
         grid, half = self.grid, halved(self.grid)
-        cell = variation(self.values, grid).mean()
+        cell = variation(self.values).mean()
         if halved(half).size == half.size:
             return Accuracy(None, self.edge_effect > cell / 2)
         coarse = [March(self.game, g, float).until(self.elapsed) for g in (half, halved(half))]
@@ -144,7 +145,7 @@ def _precision(game: Game, grid: Any, chosen: str | None) -> type:
     sizes = np.abs([*game.model.p, *constants, *grid.spacing, *game.ends.ravel(), np.ptp(start)])
     moderate = (np.abs(np.log10(sizes[sizes > 0])) < 7).all()
     resolved = (np.maximum(-grid.lo, grid.hi) < 2e3 * grid.spacing).all()
-    resolved &= np.abs(start).max() < 5e2 * np.median(variation(start, coarse))
+    resolved &= np.abs(start).max() < 5e2 * np.median(variation(start))
     return np.float32 if moderate and resolved else np.float64
 
 
@@ -154,14 +155,18 @@ def _in_slices(march: March, horizon: float, memory: float) -> tuple[np.ndarray,
     wanted = int(np.clip(steps / 4, 9, 65 if grid.size < _SINGLE_FROM else 17))
     slices = Slices(extended_shape(grid), horizon, wanted, march.values.dtype, memory)
     for k, time in enumerate(progress("reachability", slices.times)):
-        slices.data[k] = extend(march.until(horizon - time) if k else march.values, grid)
+        extend(march.until(horizon - time) if k else march.values, grid, out=slices.data[k])
     if march.game.timed or not march.game.statement.reach:
         return slices.data, None
     # Winning by a little, so that the way shown does not graze what must be avoided.
-    enough = np.maximum(march.values / 2, -2 * variation(march.start, grid).mean())
-    enough, inner = np.maximum(enough, march.values), tuple(slice(2, 2 + n) for n in grid.shape)
-    needed, spans = np.zeros(grid.shape, np.float32), -np.diff(slices.times)
-    for before, after, span in zip(slices.data, slices.data[1:], spans, strict=False):
-        fall = np.maximum(before[inner] - after[inner], 1e-30)
-        needed += span * np.clip(before[inner] - enough, 0, fall) / fall
+    enough = np.maximum(march.values / 2, -2 * variation(march.start).mean())
+    needed = np.zeros(grid.shape, np.float32)
+
+    def add_up(needed: np.ndarray, enough: np.ndarray, *layers: np.ndarray) -> None:
+        for before, after, span in zip(layers, layers[1:], -np.diff(slices.times), strict=False):
+            fall = np.maximum(before - after, 1e-30)
+            needed += span * np.clip(before - enough, 0, fall) / fall
+
+    layers = (unextend(layer, grid) for layer in slices.data)
+    in_slabs(add_up, needed, np.maximum(enough, march.values), *layers)
     return slices.data, np.where(march.values > 0, np.float32(horizon), needed)
