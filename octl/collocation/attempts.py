@@ -139,6 +139,13 @@ class Attempts:
         yield from self._explored(setups)
         yield self._varied(setups, 0.1, parts=3), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.5, stretch=0.2), _STEADY | {"max_iter": 1000}
+        if any(
+            isinstance(s.problem.horizon, Free) and s.problem.horizon.hi > 4 * s.guess.duration
+            for s in setups
+        ):
+            # A weak control may need many swings, and too short a time looks infeasible.
+            for stretch, parts in ((16, 3), (64, 8)):
+                yield [_held(s, 1) for s in self._varied(setups, 0.02, parts, stretch)], _STEADY
 
     def _warm(self, setups: list[Setup], error: float) -> Iterator[Attempt]:
         # The further there is to go, the wider the berth that the limits need at first.

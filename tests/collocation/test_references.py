@@ -64,6 +64,12 @@ def test_an_oscillator_whose_costates_are_infinite(half_turns):
     check(problem, None, half_turns * np.pi, 0)
 
 
+def test_a_horizon_far_longer_than_the_first_guess():
+    """As `problems.oscillator`, but with ten half turns."""
+    best = octl.solve(problems.oscillator()[0].replace(initial=[21, 0]))
+    assert best.cost == pytest.approx(10.5 * np.pi + np.arcsin(1 / 44), rel=1e-6)
+
+
 def test_switching_times_are_exact():
     run = solved("robot_arm").trajectory
     t = run.control_curve.breaks[1:-1]
