@@ -135,6 +135,8 @@ class Attempts:
             yield self._varied(guided, 1e-3), _QUICK | _HASTY | {"max_iter": 120}
             yield from (([setup], _CLOSE | {"max_iter": 200}) for setup in coasted(guided[0]))
         yield self._varied(guided, 1e-3), _QUICK | _HASTY
+        if any(isinstance(s.problem.horizon, Free) and s.problem.horizon.guess for s in setups):
+            yield [_held(setup, 1) for setup in self._varied(setups, 0.02)], _STEADY
         yield [_held(setup, 1) for setup in self._varied(setups, 0.02, stretch=4)], _STEADY
         yield from self._explored(setups)
         yield self._varied(setups, 0.1, parts=3), _QUICK | _REDUNDANT

@@ -64,10 +64,11 @@ def test_an_oscillator_whose_costates_are_infinite(half_turns):
     check(problem, None, half_turns * np.pi, 0)
 
 
-def test_a_horizon_far_longer_than_the_first_guess():
-    """As `problems.oscillator`, but with ten half turns."""
-    best = octl.solve(problems.oscillator()[0].replace(initial=[21, 0]))
-    assert best.cost == pytest.approx(10.5 * np.pi + np.arcsin(1 / 44), rel=1e-6)
+@pytest.mark.parametrize(("start", "guess"), [(21, None), (41, 80)])
+def test_a_horizon_of_many_swings(start, guess):
+    """As `problems.oscillator`. Any shorter time looks infeasible to IPOPT."""
+    problem = problems.oscillator()[0].replace(initial=[start, 0], horizon=octl.Free(guess=guess))
+    check(problem, None, start * np.pi / 2 + np.arcsin(1 / (2 * start + 2)), 0)
 
 
 def test_switching_times_are_exact():
