@@ -5,6 +5,7 @@ import importlib
 import math
 import re
 import sys
+from dataclasses import replace
 from statistics import geometric_mean
 
 from harness import HERE, measure
@@ -35,12 +36,20 @@ def ratio(race, results, suffix):
     return best[theirs] / results[0][ours], name + ("" if accurate else " (less accurate)")
 
 
+def views(race):
+    """A race of first calls is also shown warm, if every entry was called again."""
+    yield race
+    if race.clocks == ("first", "first") and all(entry.repeats for entry in race.entries):
+        yield replace(race, clocks=("warm", "warm"))
+
+
 def tables(finished, threads, suffix):
     groups, details = {}, []
     for race, results in finished:
-        groups.setdefault(race.group or race.name, []).append(
-            (race, [ratio(race, results[n], suffix) for n in threads])
-        )
+        for view in views(race):
+            groups.setdefault((race.group or race.name, view.clocks), []).append(
+                (view, [ratio(view, results[n], suffix) for n in threads])
+            )
         for k, entry in enumerate(race.entries):
             row, last = [race.name * (k == 0), entry.name], results[threads[-1]][k]
             if any("failed" in results[n][k] for n in threads):
@@ -50,7 +59,7 @@ def tables(finished, threads, suffix):
             row += [duration(results[n][k]["warm" + suffix]) for n in threads]
             details.append([*row, f"{last['error']:.1e}", f"{last['megabytes']:.0f}"])
     summary = []
-    for name, members in groups.items():
+    for (name, _), members in groups.items():
         race = members[0][0]
         means = [[ratios[i][0] for _, ratios in members] for i in range(len(threads))]
         peers = ", ".join(sorted({ratios[-1][1] for _, ratios in members}))
