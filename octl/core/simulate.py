@@ -101,6 +101,8 @@ def simulate(
 
     settings = np.zeros(stepper.settings.size)
     c = stepper.settings.of(settings)
+    # A near miss can save a whole turn, so a grid's cell does not excuse one that it could see.
+    c.graze[0] = 0.02 if tolerance is None and stepper.wide_target else 1
     tolerance = getattr(policy, "tolerance", None) if tolerance is None else tolerance
     c.tolerance[:] = per_state(states, tolerance, "tolerance", 1e-7 * stepper.floor)
     c.relative[0], c.blur[:], c.end[0] = 1e-3 * (tolerance is None), blur, end

@@ -107,7 +107,8 @@ def compare(
     settings = {"rng": str(seed), "starts": str(len(points))}
     if isinstance(course, Course):
         settings |= {"repeats": str(course.repeats)}
-        settings |= {k: _text(v) for k, v in course.options.items() if k != "rng" and v is not None}
+        options = {"tolerance": course.tolerance} | course.options
+        settings |= {k: _text(v) for k, v in options.items() if k != "rng" and v is not None}
     versions = {"python": platform.python_version(), **{k: version(k) for k in _LIBRARIES}}
     return Report(problem, tuple(rows), points, values, kind, left_out, settings, versions)
 
@@ -187,11 +188,10 @@ def _course(
 
 def _at_one_tolerance(course: Course, answers: list[Any]) -> Course:
     """The course with one tolerance for all, the loosest that any policy asks for."""
-    options = dict(course.options)
     asked = [getattr(policy_of(answer), "tolerance", None) for answer in answers]
-    if options.get("tolerance") is None and (asked := [t for t in asked if t is not None]):
-        options["tolerance"] = np.max(np.broadcast_arrays(*asked), axis=0)
-    return course.replace(options=options)
+    if course.options.get("tolerance") is None and (asked := [t for t in asked if t is not None]):
+        return course.replace(tolerance=np.max(np.broadcast_arrays(*asked), axis=0))
+    return course
 
 
 def _states(process: mdp.MDP, starts: Any, rng: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from octl.collocation import Collocation
 from octl.core.errors import Error, SolveError
 from octl.core.frozen import Frozen
 from octl.core.method import Method, solve
-from octl.core.policy import Value
+from octl.core.policy import Policy, Value
 from octl.core.problem import Problem
 from octl.core.run import Run
 from octl.core.simulate import simulate
@@ -49,6 +50,7 @@ class Course(Frozen):
     starts: np.ndarray
     repeats: int
     options: dict[str, Any]
+    tolerance: np.ndarray | None = None
 
     def trial(self, answer: Any) -> Trial:
         """Judge a solution or a bare policy; or a method that plans from each start in turn."""
@@ -86,6 +88,12 @@ class Course(Frozen):
     def _runs(self, policy: Any, starts: np.ndarray, repeats: int = 0, paths: bool = False) -> Any:
         initial = np.repeat(starts, repeats or self.repeats, axis=0)
         options: Any = self.options | {"initial": initial, "paths": paths or repeats == 1}
+        if self.tolerance is not None and isinstance(policy, Policy):
+            # As the policy's own, since one that is passed also forgives missing a wide target.
+            policy = copy(policy)
+            policy._set(tolerance=self.tolerance)
+        elif self.tolerance is not None:
+            options["tolerance"] = self.tolerance
         return simulate(self.problem, policy, **options)
 
     def _plan_each(self, method: Method) -> Trial:

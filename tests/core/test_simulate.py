@@ -200,3 +200,14 @@ def test_a_batch_equals_its_runs_and_resets_a_stateful_policy():
 def test_wrong_arguments_are_named(arguments, message):
     with pytest.raises(octl.ModelError, match=message):
         octl.simulate(DECAY, **arguments)
+
+
+def test_a_grid_policy_must_enter_a_target_that_its_grid_can_see():
+    model = octl.Model(lambda x, u: (x.v, u.a), states=["x", "v"], controls={"a": (-1, 1)})
+    problem = octl.Problem(model, running_cost=1, horizon=octl.Free(), target=lambda x: x.x >= 1)
+    grid = octl.Grid(model, x=(-2, 2, 21), v=(-2, 2, 21))
+    policy = octl.Policy(model, lambda: 1.0, domain=grid, tolerance=grid.spacing)
+    # Within a cell, but moving away: 0.9 − t + t²/2 = 1.
+    run = octl.simulate(problem, policy, initial=[0.9, -1])
+    assert run.cost == pytest.approx(1 + np.sqrt(1.2), rel=1e-6)
+    assert octl.simulate(problem, policy, initial=[0.9, -1], tolerance=0.2).cost < 0.1

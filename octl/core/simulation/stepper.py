@@ -21,6 +21,7 @@ from octl.native import Formula, Table
 RELATIVE_ERROR = 1e-8
 # Steps that may be spent at the edge of stability, or in far less than the least useful step.
 STIFF_STEPS, CREDIT = 300, 5000
+_PROBES = 20_000
 _JUMPS = {"sign", "lt", "le", "floor", "ceil", "copysign", "fmod", "remainder"}
 # Broadie, Glasserman and Kou: checking a diffusion only every dt moves a wall by this × σ√dt.
 _OVERSHOOT = 0.5826
@@ -79,7 +80,7 @@ class Stepper:
         )  # fmt: skip
         self.settings = Fields(
             p=problem.model.p.size, plant_p=plant.p.size, tolerance=n, relative=1, blur=n,
-            period=1, tick=1, end=1, pause=1, longest=1, useful=1, offsets=2, count=1,
+            period=1, tick=1, end=1, pause=1, longest=1, useful=1, offsets=2, count=1, graze=1,
         )  # fmt: skip
         sources = plant.noise.shape[1] if plant.noise else 0
         self.widths = n * blurred, sources
@@ -89,6 +90,16 @@ class Stepper:
         self.stops = bool(self.arrival) and not (planned and isinstance(problem.horizon, Free))
         box = typical(plant.states)
         self.floor = np.minimum((box.hi - box.lo) / 2, 1)
+
+    @cached_property
+    def wide_target(self) -> bool:
+        """Whether the target is wider than a cell of the policy's grid, which can then enter it."""
+        if not (self.problem.target and (grid := self.domain)):
+            return False
+        x = grid.lo + np.random.default_rng(0).random((_PROBES, grid.ndim)) * (grid.hi - grid.lo)
+        faces = x[:, None] + np.vstack([np.diag(grid.spacing), -np.diag(grid.spacing)]) / 2
+        g, _ = self.arrival.formula(0, faces, self.problem.model.p, grid.spacing)
+        return bool((g >= 0).all(axis=(1, 2)).any())
 
     @cached_property
     def draws(self) -> list[Table]:
@@ -146,7 +157,7 @@ class Stepper:
             r.stop = ca.if_else(self._margins(r.t, r.x, r, c)[0] >= 0, Stop.ARRIVED.value, r.stop)
 
     def _margins(self, t: ca.SX, x: ca.SX, r: Any, c: Any) -> tuple[ca.SX, ca.SX]:
-        """How far inside the arrival set x is: strictly, and with all its tolerance."""
+        """How far inside the arrival set x is: strictly, and for a near miss."""
         g, slack = self.arrival.formula(t, x, c.p, self.tolerance(r, c))
         strict = g + slack * self.arrival.equalities
         if self.plant.noise and self.plant.dt is None:
@@ -154,7 +165,7 @@ class Stepper:
             normal = ca.substitute(ca.jacobian(self.arrival.formula(t, y, c.p, 0)[0], y), y, x)
             spread = ca.sum2((normal @ self._sigma(t, x, r, c)) ** 2)
             strict += _OVERSHOOT * ca.sqrt(ca.fmax(spread, 0) * c.tick)
-        return ca.mmin(strict), ca.mmin(g + slack)
+        return ca.mmin(strict), ca.mmin(g + slack * ca.fmax(c.graze, self.arrival.equalities))
 
     def _sigma(self, t: ca.SX, x: ca.SX, r: Any, c: Any) -> ca.SX:
         flat = self.plant.noise(t, x, r.u, c.plant_p, r.d)  # type: ignore[misc]
