@@ -1,5 +1,7 @@
 """The limits that are not the problem's own, found by trial on a coarse grid."""
 
+import itertools
+
 import numpy as np
 
 from octl.core.errors import SolveError, listing
@@ -21,11 +23,11 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
     Raises SolveError if more of a control is always better.
     """
     rules = solver.rules
-    lasting = solver.stationary and not (rules.problem.discount_rate or rules.compulsory)
-    if solver.equation.anchored and not lasting:
+    rate, sure = rules.problem.discount_rate, 0.0
+    if rate and solver.equation.anchored:
         # A charge of order 1/ρ would blur far into the grid, and paths that come to rest pay less.
         undiscounted = GridRules(rules.problem.replace(discount_rate=0), rules.grid)
-        setting, lasting = setting._replace(charge=2 * undiscounted.charge), True
+        sure, setting = setting.charge, setting._replace(charge=2 * undiscounted.charge)
     # Samples cannot bound a cost that has a pole, such as 1/u.
     if np.isinf(rules.probe.raw_rates(rules.controls.few())[-1]).any():
         setting = _charged(solver, setting)
@@ -40,7 +42,9 @@ def calibrate(solver: Solver, setting: Setting) -> Setting:
                 "Give it bounds, octl.Real(lo, hi), or a cost that grows faster."
             )
         setting = ranged
-    return _charged(solver, setting) if lasting else setting
+    if sure or (solver.stationary and not (rate or rules.compulsory)):
+        setting = _charged(solver, setting, sure)
+    return setting
 
 
 def _trial(solver: Solver, setting: Setting) -> np.ndarray:
@@ -49,22 +53,26 @@ def _trial(solver: Solver, setting: Setting) -> np.ndarray:
     return solver.values(coarse, setting._replace(mixed=False))[0].values
 
 
-def _charged(solver: Solver, setting: Setting) -> Setting:
+def _charged(solver: Solver, setting: Setting, sure: float = 0) -> Setting:
     """Raise the charge for as long as that keeps more paths on the grid.
 
     A path counts only if its value hardly follows the charge: else it is the charge, blurred.
+    All charges are tried up to one that is `sure` to be enough.
     """
     values, tried, most = _trial(solver, setting), setting, 0.0
-    for _ in range(_ATTEMPTS):
-        staying = values < tried.charge / 2
-        if staying.all():
-            return tried
+    if (values < setting.charge / 2).all():
+        return setting
+    for attempt in itertools.count(1):
         dearer = tried._replace(charge=8 * tried.charge)
         before, values = values, _trial(solver, dearer)
-        share = (staying & (values - before < tried.charge / 2)).mean()
-        if share >= most + 0.03:
+        share = ((before < tried.charge / 2) & (values - before <= np.abs(before) / 4)).mean()
+        gained = share >= most + 0.03
+        if gained:
             setting, most = tried, share
-        elif most:
+        # A state that can neither rest nor leave must not be taken for infeasible.
+        if tried.charge < sure and before.max() > 1.8 * tried.charge:
+            setting = dearer
+        if tried.charge >= sure and (attempt >= _ATTEMPTS or (most and not gained)):
             break
         tried = dearer
     return setting

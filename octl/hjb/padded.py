@@ -59,14 +59,13 @@ class Padded:
             pair = [self.data[(slice(None),) * axis + (slice(k, k + w),)] for k in (start, source)]
             if axis == self.grid.ndim - 1:  # Short rows are far quicker copied as single items.
                 pair = [a.view(f"V{w * a.itemsize}") for a in pair]
-            return [partial(np.copyto, *pair)]
+            return [partial(np.copyto, pair[0], pair[1])]
         layers = np.moveaxis(self.data, axis, 0)[::side]
         if isinstance(ghosts, tuple):
-            face, given = (slice(w, -w),) * (layers.ndim - 1), np.moveaxis(ghosts[1], axis, 0)
-            read = [layers[(k, *face, ...)] for k in (w, w + 1)]
-            known, written = (
-                [a[(k, *face, ...)] for k in reversed(range(w))] for a in (given[::side], layers)
-            )
+            middle = (slice(None), *[slice(w, -w)] * (layers.ndim - 1))
+            given, layers = np.moveaxis(ghosts[1], axis, 0)[::side][middle], layers[middle]
+            read = [layers[w, ...], layers[w + 1, ...]]
+            known, written = ([a[k, ...] for k in reversed(range(w))] for a in (given, layers))
             return [ghosts[0].bind([read, known], [written], dtype=self.data.dtype)]
         return [partial(np.copyto, layers[:w], layers[2 * w : w : -1])] * (ghosts == "mirror")
 

@@ -296,3 +296,15 @@ def test_wrong_arguments_are_named():
         Bridge(grid, octl.mdp.AverageReward())
     with pytest.raises(octl.ModelError, match="`start`"):
         Bridge(grid, start=3)
+
+
+def test_a_state_that_must_cross_its_bound_before_the_horizon_has_no_value():
+    # At its slowest it moves by 1, so only x ≤ 0 can stay below the bound.
+    model = Model(lambda u: 1 + u.a, states={"x": Real(-1, 1)}, controls={"a": Real(-0.5, 0.5)})
+    problem, grid = Problem(model, running_cost=lambda u: u.a**2, horizon=2), Grid(model, 41)
+    x = grid.axes[0]
+
+    values = solve(problem, Bridge(grid, octl.ValueIteration())).values
+
+    assert values[x < 0] == pytest.approx((1 + x[x < 0]) ** 2 / 2, abs=0.01)
+    assert np.isinf(values[x > 0.07]).all()

@@ -128,6 +128,22 @@ def test_a_light_discount_keeps_the_cost_of_a_goal_that_cannot_be_held():
     assert solve(problem, HJB(Grid(model, 41))).value([0.5]) == pytest.approx(500, rel=1e-3)
 
 
+def test_a_light_discount_keeps_the_cost_of_a_trap():
+    model = Model(
+        lambda x, u: x.x - x.x**3 + u.a,
+        states={"x": Real(span=(-2, 2))},
+        controls={"a": Real(-0.1, 0.1)},
+    )
+    problem = Problem(
+        model, running_cost=lambda x: (x.x - 1) ** 2, horizon=np.inf, discount_rate=1e-3
+    )
+    nearest = np.roots([-1, 0, 1, 0.1]).real.min()
+
+    values = solve(problem, HJB(Grid(model, 101))).value([[nearest], [1]])
+
+    assert values == pytest.approx([(nearest - 1) ** 2 / 1e-3, 0], rel=2e-3, abs=1e-6)
+
+
 @pytest.mark.slow
 def test_a_car_cannot_reach_a_pose_faster_than_it_drives():
     model = systems.dubins_car().model
@@ -136,6 +152,18 @@ def test_a_car_cannot_reach_a_pose_faster_than_it_drives():
     solution = solve(problem, HJB(Grid(model, 41)))
 
     assert solution.value([[-1, 0, 0], [-2, 0, 0], [-3, 0, 0]]) == pytest.approx([1, 2, 3], abs=0.1)
+
+
+def test_the_node_beside_a_target_sees_the_curvature():
+    model = Model(lambda u: u.a, states={"x": Real(span=(0, 2))}, controls={"a": Real(-1, 1)})
+    problem = Problem(
+        model, running_cost=lambda x: 1 + x.x, horizon=Free(), target=lambda x: [x.x <= 0.63]
+    )
+
+    # The node at 0.65 is 0.02 away, so a straight difference would be 2e-4 too high.
+    value = solve(problem, HJB(Grid(model, 41))).values[13]
+
+    assert value == pytest.approx(0.02 + (0.65**2 - 0.63**2) / 2, abs=1e-4)
 
 
 def test_each_of_two_wells_is_worth_nothing():
