@@ -15,6 +15,8 @@ _ATTEMPTS = 6
 _NODES = {1: 41, 2: 25, 3: 15, 4: 9}
 # A limit does not bind if moving it changes the values by less than this share, in the mean.
 _UNFELT = 1e-3
+# Beside a charged edge, a limit binds if moving it changes a fifth of the values by this share.
+_FELT = 0.05
 
 
 def calibrate(solver: Solver, setting: Setting) -> Setting:
@@ -102,7 +104,16 @@ def _ranged(solver: Solver, setting: Setting, reflects: bool) -> Setting | None:
     ):
         ranges.append(narrower)
     if len(ranges) > 1:
-        return setting._replace(controls=ranges[-2])
+        ranges.pop()
+        if len(ranges) > 1 and reflects and not solver.rules.reflects:
+            # A reflecting edge holds the state for free, which the real one leaves to the control.
+            real = _trial(solver, setting)
+            while len(ranges) > 1:
+                loss = _trial(solver, setting._replace(controls=ranges[-1])) - real
+                if np.quantile(loss, 0.8) <= _FELT * np.median(np.abs(real)):
+                    break
+                ranges.pop()
+        return setting._replace(controls=ranges[-1])
     for attempt in range(_ATTEMPTS):
         wider = controls.widened(controls.open)
         before, values = values, trial(wider)

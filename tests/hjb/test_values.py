@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.linalg import solve_continuous_are
 
@@ -260,6 +260,7 @@ SCALAR = Problem(
 
 @settings(max_examples=8, derandomize=True, deadline=None)
 @given(st.floats(-3, 3), st.floats(0.1, 10), st.floats(0.01, 100), st.sampled_from([0, 0.02, 2]))
+@example(2, 1, 3, 2)  # Were the edge to reflect, it would be best to drift there.
 def test_scalar_regulators_match_the_riccati_equation(a, b, r, rate):
     problem = SCALAR.replace(params={"a": a, "b": b, "r": r}, discount_rate=rate)
     weight = solve_continuous_are([[a - rate / 2]], [[b]], [[1]], [[r]]).item()
@@ -269,7 +270,7 @@ def test_scalar_regulators_match_the_riccati_equation(a, b, r, rate):
     solution = solve(problem, HJB(Grid(problem.model, 41)))
 
     if stable:
-        assert solution.value([0.5]) == pytest.approx(weight / 4, rel=1e-3)
+        assert solution.value([[0.5], [0.7]]) == pytest.approx(weight * np.r_[0.25, 0.49], rel=1e-3)
     else:
         assert solution.value([0.5]) > 0.999 * weight / 4
 
