@@ -105,8 +105,8 @@ def _ranged(solver: Solver, setting: Setting, reflects: bool) -> Setting | None:
         ranges.append(narrower)
     if len(ranges) > 1:
         ranges.pop()
-        if len(ranges) > 1 and reflects and not solver.rules.reflects:
-            # A reflecting edge holds the state for free, which the real one leaves to the control.
+        if len(ranges) > 1 and reflects and solver.stationary and not solver.rules.reflects:
+            # A reflecting edge holds the state for ever for free, where the real one needs control.
             real = _trial(solver, setting)
             while len(ranges) > 1:
                 loss = _trial(solver, setting._replace(controls=ranges[-1])) - real
