@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from octl.native import entries
 from octl.native.compiler import compiled, vector_bytes
+from octl.native.crew import share
 from octl.native.externals import Externals
 from octl.native.ir import TYPES
 from octl.native.tape import Tape
@@ -20,7 +21,7 @@ Operand = np.ndarray | Sequence[np.ndarray]
 
 _MAIN = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 # In operations on whole vectors: less is not worth waking a thread, more would delay Ctrl-C.
-_LEAST_WORK, _MOST_WORK = 3e5, 5e7
+_LEAST_WORK, _MOST_WORK = 1e5, 5e7
 
 
 class _View(NamedTuple):
@@ -57,7 +58,7 @@ class Loop:
         views = read + written
         self._program, self._arrays = program, (inputs, outputs)
         self._tasks: list[np.ndarray] = []
-        self._addresses: list[int] = []
+        self._addresses: Any = []
         shape = np.broadcast_shapes(*{view.shape for view in views})
         if any(view.shape != shape for view in written):
             raise ValueError(f"Every output must have the full shape {shape}.")
@@ -76,11 +77,14 @@ class Loop:
         work = math.prod(shape) / lanes * (program.work + 4 * len(views))
         addresses = np.array([view.address for view in views])
         self._tasks = _split(shape, addresses, strides, work, lanes, recurrent)
-        self._addresses = [task.ctypes.data for task in self._tasks]
+        self._addresses = (ctypes.c_int64 * len(self._tasks))(*(t.ctypes.data for t in self._tasks))
 
     def __call__(self) -> None:
         if len(self._addresses) == 1:
             self._run(self._addresses[0])
+        elif 1 < len(self._addresses) <= get_threads():
+            share(self._code.address, self._addresses, self._program.externals.address)
+            self._program.externals.check()
         else:
             parallel(self._run, self._addresses)
 

@@ -63,8 +63,7 @@ def parallel(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[
         finally:
             list(queue)  # Leaves nothing for the others after an error.
 
-    pool = _pool(get_threads() - 1, os.getpid())
-    helpers = [pool.submit(work) for _ in range(count - 1)]
+    helpers = [pool().submit(work) for _ in range(count - 1)]
     try:
         work()
     finally:
@@ -73,6 +72,11 @@ def parallel(function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[
     for helper in started:
         helper.result()
     return [results[i] for i in range(len(tasks))]
+
+
+def pool() -> ThreadPoolExecutor:
+    """The threads that help the caller, of which there must be some."""
+    return _pool(get_threads() - 1, os.getpid())
 
 
 @cache

@@ -13,7 +13,6 @@ from functools import partial
 import numpy as np
 
 import octl
-from octl.native import using_threads
 from tests.bridge import problems as shared
 from tests.hjb import problems as own
 
@@ -119,24 +118,6 @@ def systems():
             print(f"{name:18} {seconds:4.1f} s  value {value:.4g}  closed loop {run.cost:.4g}")
 
 
-def threads():
-    """Whole solves by the wall clock, so it needs two idle cores."""
-    masses = shared.two_masses().problem
-    cases = {
-        "pendulum": (shared.pendulum(), 600),
-        "Dubins car": (octl.systems.dubins_car(), 101),
-        "two masses, finite horizon": (masses.replace(horizon=0.5), 31),
-    }
-    for name, (problem, nodes) in cases.items():
-        solve = partial(octl.solve, problem, octl.HJB(grid := octl.Grid(problem.model, nodes)))
-        seconds = []
-        for count in (2, 2, 1):  # The first compiles.
-            with using_threads(count):
-                seconds.append(timeit.timeit(solve, number=1))
-        _, two, one = seconds
-        print(f"{name}, {grid.size:,} nodes: {one:.1f} s, on two threads {one / two:.2f}× faster")
-
-
 def memory(problem):
     """The whole process's peak, so run it alone."""
     grid, started = octl.Grid(problem.model, 51), time.process_time()
@@ -149,7 +130,7 @@ if __name__ == "__main__":
     np.set_printoptions(precision=4)
     others = {"boat": boat, "orders": orders, "pendulum": pendulum, "policies": policies}
     names, masses = sys.argv[1:] or [*CASES, *others], shared.two_masses().problem
-    others |= {"systems": systems, "threads": threads}
+    others |= {"systems": systems}
     others["memory"] = lambda: memory(masses)
     others["memory-finite"] = lambda: memory(masses.replace(horizon=0.1))
     for name in names:

@@ -1,4 +1,4 @@
-"""What a whole process costs: importing, first calls, memory over many models, and workers.
+"""What a whole process costs: importing, first calls, memory over many models, threads and workers.
 
 `python tests/benchmarks/study_process.py [PART ...] [--write]`. It wants two quiet cores.
 """
@@ -14,11 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
-from calls import duffing, grid
+from calls import chain, duffing, grid
 from run import write_section
 from tabulate import tabulate
 
 import octl
+from octl.native import using_threads
 
 FIRST_CALLS = {
     "HJB": "duffing(), octl.HJB(grid(10_000))",
@@ -82,8 +83,27 @@ def many_models():
     yield "Memory after 250, 500 and 1,000 models, by HJB and collocation", f"{', '.join(sizes)} MB"
 
 
+def threads():
+    car, masses = octl.systems.dubins_car(), chain(4, horizon=0.5)
+    game = octl.Reachability(masses.model, stay=lambda x: abs(x.q) <= 0.8, horizon=0.5)
+    box = octl.Grid(masses.model, q=(-1, 1, 41), v=(-2, 2, 41))
+    cases = {
+        "2 states, discounted": (duffing(), grid(640_000)),
+        "3 states, least time": (car, octl.Grid(car.model, 101)),
+        "4 states, finite horizon": (masses, box.resized([31] * 4)),
+        "4 states, reachability": (game, box),
+    }
+    for name, (statement, nodes) in cases.items():
+        seconds = {1: [], 2: []}
+        for count in (2, 1, 2, 1):
+            with using_threads(count):
+                seconds[count].append(octl.solve(statement, octl.HJB(nodes)).seconds)
+        one, two = map(min, seconds.values())
+        yield f"HJB on {nodes.size:,} nodes, {name}: two threads over one", f"{one / two:.2f}×"
+
+
 def case(rate):
-    return octl.solve(duffing(discount_rate=rate), octl.HJB(grid(70_000))).value([0, 0])
+    return octl.solve(duffing(discount_rate=rate), octl.HJB(grid(150_000))).value([0, 0])
 
 
 def workers():
@@ -98,7 +118,9 @@ def workers():
 
 
 if __name__ == "__main__":
-    parts = {f.__name__: f for f in (importing, compiling, comparing, workers, many_models)}
+    parts = {
+        f.__name__: f for f in (importing, compiling, comparing, threads, workers, many_models)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {', '.join(parts)}")
     parser.add_argument("--write", action="store_true", help="into docs/performance.md")
