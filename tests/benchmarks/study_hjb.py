@@ -1,7 +1,7 @@
 """HJB against closed forms: values, closed loops, error estimates and orders.
 
 Run `python -m tests.benchmarks.study_hjb [NAME ...]` from the root of the repository.
-`systems`, `threads`, `memory` and `memory-finite` run only when named.
+`systems`, `memory` and `memory-finite` run only when named.
 """
 
 import resource
