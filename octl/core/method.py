@@ -38,9 +38,9 @@ class Method(Frozen):
 
     def check(self, statement: Any) -> None:
         """Raise UnsupportedError if a part of `statement` could not be honoured."""
-        missing = features_of(statement) - self.supports
-        # Of the wrong kind of statement, there is no more to say.
-        if parts := [f.value for f in Feature if f in (missing & KINDS or missing)]:
+        if missing := features_of(statement) - self.supports:
+            # Of the wrong kind of statement, there is no more to say.
+            parts = [f.value for f in Feature if f in (missing & KINDS or missing)]
             raise UnsupportedError(f"{type(self).__name__} cannot handle {'; '.join(parts)}.")
 
     def run(self, statement: Any) -> Solution:

@@ -160,10 +160,10 @@ class Model(Frozen):
         """Limits on `p`, which are equal unless the parameter is `Free`."""
         return Box(self._p_vector("lo"), self._p_vector("hi"))
 
-    @property
+    @cached_property
     def calm(self) -> np.ndarray:
         """The disturbance nearest zero."""
-        return self.disturbances.clip(np.zeros(self.disturbances.size))
+        return numbers("calm", self.disturbances.clip(np.zeros(self.disturbances.size)))
 
     @cached_property
     def features(self) -> frozenset[Feature]:

@@ -118,7 +118,7 @@ class Problem(Frozen):
         """`final` as limits on each component, infinite where it is free."""
         return self.model.states.box(self.final, "final")
 
-    @property
+    @cached_property
     def start(self) -> np.ndarray:
         """The one initial state. Raises ModelError if `initial` leaves a component open."""
         lo, hi = self.initial_box

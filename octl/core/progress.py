@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 
@@ -9,7 +10,8 @@ def progress(
     description: str, iterable: Iterable[Any] | None = None, total: float | None = None
 ) -> Any:
     """A tqdm bar that appears after two seconds, only in a terminal or notebook, then clears."""
-    from tqdm.auto import tqdm
-
-    hidden = False if "ipykernel" in sys.modules else None
+    notebook = "ipykernel" in sys.modules
+    # `tqdm.auto` imports asyncio, which takes as long as a small solve.
+    tqdm = import_module("tqdm.auto" if notebook else "tqdm").tqdm
+    hidden = False if notebook else None
     return tqdm(iterable, description, total, leave=False, delay=2, disable=hidden)

@@ -64,7 +64,8 @@ class Planner:
             most = soft if soft and row.on_state else math.inf
             limits[[MULTIPLIER, LEAST, MOST]] = 0, -most if row.equality else 0, most
         self._waived = self._limits.copy()
-        self._waived[np.array([row.final for row in e.path + e.end], bool), LEAST:BASE] = 0
+        for waived, row in zip(self._waived, e.path + e.end, strict=True):
+            waived[LEAST:BASE] = 0 if row.final else waived[LEAST:BASE]
         self._given = [i for i, row in enumerate(e.path) if not row.on_control]
         self._fallbacks: dict[tuple[int, int], Fallback] = {}
         self._in_vain = False  # Whether IPOPT has failed at the plan in hand, too.

@@ -48,7 +48,7 @@ class Entry:
     arguments: tuple = ()
     requires: tuple[str, ...] = ()
     units: float = 1  # Times are divided by this, so a slow peer may do fewer steps.
-    repeats: int = 5  # Warm calls, fewer if they pass two seconds in all. 0 times the first only.
+    repeats: int = 5  # Warm calls, but for 0.3 to 2 seconds in all. 0 times the first only.
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,15 @@ def _run_here(module, race, entry, threads):
     entry = importlib.import_module(module).RACES[int(race)].entries[int(entry)]
     work, error = entry.prepare(*entry.arguments)
     walls, cpus = [], []
-    while len(walls) <= entry.repeats and sum(walls[1:]) < 2:
+    spent = 0.0
+    while (len(walls) <= entry.repeats and spent < 2) or (entry.repeats and spent < 0.3):
         wall, cpu = time.perf_counter(), time.process_time()
         answer = work()
         walls.append(time.perf_counter() - wall)
         cpus.append(time.process_time() - cpu)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        spent += walls[-1] * (len(walls) > 1)
+    whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose) / 1024
     times = {
         "first": walls[0],
         "warm": min(walls[1:] or walls),

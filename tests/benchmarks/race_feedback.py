@@ -266,8 +266,8 @@ RACES = [
     ]),
     *(
         Race(f"iLQR, unicycle, {steps} steps", accuracy=1e-6, target=1, entries=[
-            Entry("octl", octl_unicycle, (steps,), repeats=50),
-            Entry("Crocoddyl's C++ model", crocoddyl_unicycle, (steps,), CROCODDYL, repeats=50),
+            Entry("octl", octl_unicycle, (steps,)),
+            Entry("Crocoddyl's C++ model", crocoddyl_unicycle, (steps,), CROCODDYL),
         ])
         for steps in UNICYCLE_COSTS
     ),
