@@ -73,6 +73,7 @@ def converge(attempts: Attempts, setups: list[Setup], informed: bool) -> Optimum
             s._replace(guess=path, mesh=path.mesh, scales=next_scales(s.stage, path, s.scales))
             for s, path in zip(setups, found.paths, strict=True)
         ]
+        setups = [s._replace(leash=0.5) if s.leash < math.inf else s for s in setups]
         if found.cramped:
             continue
         if longer := tail.lengthened(setups[-1], cost_size(setups, 1e-6)):
@@ -90,7 +91,7 @@ def converge(attempts: Attempts, setups: list[Setup], informed: bool) -> Optimum
                 f"worst relative error {verdict.worst:.1e}"
             )
         met = verdict.worst <= tol or not method.refines
-        if met and verdict.well_scaled(tol) and not found.floored:
+        if met and verdict.well_scaled(tol) and not (found.floored or found.tethered):
             return Optimum(tuple(verdict.legs()), verdict.error, tol, count, attempts.iterations)
         best = best if best and best.worst < verdict.worst else verdict
         if (worst := verdict.worst) < record / 2:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -71,6 +72,17 @@ class Iterate(NamedTuple):
             for setup, path in zip(self.setups, self.paths, strict=True)
         )
 
+    @property
+    def tethered(self) -> bool:
+        """Whether a control came near the end of its leash."""
+        for setup, path in zip(self.setups, self.paths, strict=True):
+            lo, hi = ends = np.array(setup.control_limits())
+            bounds = setup._replace(leash=np.inf).control_limits()
+            for end, added in zip(ends, ends != np.array(bounds), strict=True):
+                if (abs(path.u - end) < 0.01 * (hi - lo))[:, added].any():
+                    return True
+        return False
+
     def failure(self, message: str) -> SolveError:
         pairs = zip(self.setups, self.paths, strict=True)
         last = [Leg(setup.problem, path, np.zeros((0, 3))).trajectory for setup, path in pairs]
@@ -89,6 +101,7 @@ class Attempts:
         self._rng, self._error = np.random.default_rng(0), np.inf
         self._sharp: dict = {}
         self._origin: list[Setup] = []
+        self._may_leash = method.refines
 
     @property
     def exhausted(self) -> bool:
@@ -117,8 +130,9 @@ class Attempts:
         """From the solution on an earlier mesh, of relative `error`. Raises SolveError."""
         if self._error / 5 < error < 1e3 * self.method.tol:
             self._sharp = _SHARP
-        self._error = error
-        return self._any(_brief(*attempt) for attempt in self._warm(setups, error))
+        lost, self._error = error > max(1, self._error / 2), error
+        attempts = chain(self._leashed() if lost else (), self._warm(setups, error))
+        return self._any(_brief(*attempt) for attempt in attempts)
 
     def _cold(self, setups: list[Setup], informed: bool) -> Iterator[Attempt]:
         if isinstance(setups[0].guess, Path):
@@ -138,6 +152,7 @@ class Attempts:
         if any(isinstance(s.problem.horizon, Free) and s.problem.horizon.guess for s in setups):
             yield [_held(setup, 1) for setup in self._varied(setups, 0.02)], _STEADY
         yield [_held(setup, 1) for setup in self._varied(setups, 0.02, stretch=4)], _STEADY
+        yield from self._leashed()
         yield from self._explored(setups)
         yield self._varied(setups, 0.1, parts=3), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.5, stretch=0.2), _STEADY | {"max_iter": 1000}
@@ -156,12 +171,26 @@ class Attempts:
         # Along a flat and curved valley, the line search would only crawl.
         bold = {"max_iter": 200, "accept_after_max_steps": 3}
         yield setups, bold | warm_options(barrier) | (self._sharp or _HASTY)
+        yield from self._leashed() if error > 0.1 else ()
         yield self._varied(setups, 1e-3), _CLOSE
         if error > 0.1 and self._origin and self.method.refines:
             # That solution lived on its mesh's errors, so the first guess is a better start.
             yield from ((self._varied(self._origin, 0.02, parts), _QUICK) for parts in (2, 5))
         yield self._varied(setups, 0.03), _QUICK | _REDUNDANT
         yield self._varied(setups, 0.1, parts=2), _STEADY
+
+    def _leashed(self) -> Iterator[Attempt]:
+        """From the first guess again, once, with unbounded controls let out by degrees.
+
+        One long step can scatter a heading over many turns, or raise a spike that the mesh cannot
+        price, and no refinement undoes either.
+        """
+        spaces = [setup.problem.model.controls for setup in self._origin]
+        if self._may_leash and any(np.isinf(space.hi - space.lo).any() for space in spaces):
+            self._may_leash = False
+            for leash in (1, 3, 10, 30):
+                setups = self._varied(self._origin, 0.1, parts=2)
+                yield [_held(setup._replace(leash=leash), 1 / 3) for setup in setups], _QUICK
 
     def _explored(self, setups: list[Setup]) -> Iterator[Attempt]:
         if len(setups) == 1:

@@ -24,7 +24,7 @@ class Setup(NamedTuple):
     """One phase, ready to transcribe. If `guess` is a `Path`, its multipliers are used too.
 
     Two further limits can guide a first solve: `least` on a free horizon, and zero on the states
-    listed in `positive`.
+    listed in `positive`. A finite `leash` keeps unbounded controls near the guess in any solve.
     """
 
     problem: Problem
@@ -34,6 +34,19 @@ class Setup(NamedTuple):
     scales: Scales
     least: float = 0
     positive: tuple[int, ...] = ()
+    leash: float = np.inf
+
+    def control_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds; or where there is none, `leash` times the control's size beyond the guess."""
+        controls, n = self.problem.model.controls, self.stage.n
+        if self.leash == np.inf:
+            return controls.lo, controls.hi
+        u = self.guess.control(self.mesh.nodes)
+        room = self.leash * np.maximum(np.ptp(u, axis=0), self.scales.sizes[n : n + self.stage.m])
+        return (
+            np.where(controls.lo > -np.inf, controls.lo, u.min(axis=0) - room),
+            np.where(controls.hi < np.inf, controls.hi, u.max(axis=0) + room),
+        )
 
 
 class Transcription:
@@ -97,7 +110,7 @@ class Phase:
 
     def _add_times(self, earlier: list["Phase"]) -> None:
         """An arc runs from knot to knot. Its duration is an unknown, so it cannot turn negative."""
-        problem, _, guess, mesh, _, least, _ = self.setup
+        problem, _, guess, mesh, _, least, *_ = self.setup
         add, total, horizon = self.assembly, guess.duration, problem.horizon
         lo, hi = (
             (max(horizon.lo, least), horizon.hi) if isinstance(horizon, Free) else (total, total)
@@ -165,8 +178,8 @@ class Phase:
         self.ends.read(0, np.array([slots, self.n + slots]), self.x[[0, -1]])
 
     def _add_controls(self) -> None:
-        problem, _, guess, mesh, scales, *_ = self.setup
-        controls, s = problem.model.controls, mesh.nodes[mesh.points]
+        _, _, guess, mesh, scales, *_ = self.setup
+        (lo, hi), s = self.setup.control_limits(), mesh.nodes[mesh.points]
         # A point on a break belongs to the earlier interval under Radau, else to the later.
         values = guess.control(s + (-1e-13 if mesh.scheme == "radau" else 1e-13))
         multipliers = self._carried("on_controls", self.m)
@@ -178,7 +191,7 @@ class Phase:
             )
             pull = np.bincount(columns, weights * multipliers[points, i])
             size = scales.sizes[self.n + i]
-            unknowns = self.assembly.unknowns(start, controls.lo[i], controls.hi[i], size, pull)
+            unknowns = self.assembly.unknowns(start, lo[i], hi[i], size, pull)
             self.path.read(points, self.n + i, unknowns[columns], weights)
             spread = weights * mesh.weights[points]
             self.controls.append(

@@ -1,10 +1,12 @@
 """IPOPT behind one small interface."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import casadi as ca
@@ -149,6 +151,7 @@ class Program:
 
     def _solver(self, options: Mapping[str, Any]) -> ca.Function:
         if (key := repr(options)) not in self._solvers:
+            _load()
             settings = {"ipopt": self._options | dict(options), "print_time": False}
             settings |= {"show_eval_warnings": False, "calc_lam_p": False, "no_nlp_grad": True}
             settings |= {"inputs_check": False, **self._derivatives}
@@ -159,6 +162,18 @@ class Program:
                 ):
                     self._derivatives[name] = solver.get_function(made)
         return self._solvers[key]
+
+
+@cache
+def _load() -> None:
+    """IPOPT, with its own BLAS on one thread: on fronts this small, more only spin."""
+    before = os.environ.get(name := "OPENBLAS_NUM_THREADS")
+    os.environ[name] = "1"
+    try:
+        ca.has_nlpsol("ipopt")
+    finally:
+        os.environ.pop(name, None)
+        os.environ.update({name: before} if before else {})
 
 
 @contextmanager

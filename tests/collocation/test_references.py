@@ -160,3 +160,9 @@ def test_a_mixed_constraint_holds_at_its_junctions():
     )
     run, t = octl.solve(problem).trajectory, np.linspace(0, 4.5, 10_001)
     assert (run.control(t)[:, 0] + run(t)[:, 0] / 6).max() == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize("k", range(1, 7))
+def test_a_rounding_error_in_the_guess_does_not_decide_success(k):
+    problem, _, optimum = problems.example("hanging_chain")
+    check(problem, {"slope": 2 + k * 1e-13}, optimum, 1e-11)
