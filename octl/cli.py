@@ -103,9 +103,9 @@ def _solve(options: argparse.Namespace) -> tuple[str, Any, int]:
     if options.method:
         (method,) = _chosen(statement, grid, [options.method], options.seed)[0].values()
     solution = octl.solve(statement, method)
-    names = "cost", "horizon", "params", "error", "error_is_bound", "samples", "seconds"
+    names = "cost horizon params error interior_error error_is_bound samples seconds".split()
     data = {name: getattr(solution, name) for name in names if hasattr(solution, name)}
-    if isinstance(statement, octl.MDP):
+    if _is_mdp(statement):
         data = {"value": statement.initial @ np.where(statement.initial, solution.values, 0)} | data
     elif hasattr(solution, "value") and np.equal(*statement.initial_box).all():
         data = {"value": solution.value(statement.start)} | data
@@ -137,14 +137,15 @@ def _compare(options: argparse.Namespace) -> tuple[str, Any, int]:
 def _chosen(statement: Any, grid: Any, wanted: list[str] | None, seed: int) -> Any:
     from octl.study.methods import choose
 
-    if not isinstance(statement, octl.Problem | octl.MDP):
+    if not isinstance(statement, octl.Problem) and not _is_mdp(statement):
         raise ModelError("Methods can be chosen here only for a Problem or an MDP.")
-    methods, left_out = choose(statement, grid)
+    only = None if wanted is None or "all" in wanted else {_METHODS[word] for word in wanted}
+    methods, left_out = choose(statement, grid, only)
     if wanted is None:
         methods = {k: method for k, method in methods.items() if hasattr(method, "grid")} or methods
         left_out = {k: why for k, why in left_out.items() if k in list(_METHODS.values())[:3]}
-    elif "all" not in wanted:
-        for name in {_METHODS[word] for word in wanted} - methods.keys():
+    elif only:
+        for name in only - methods.keys():
             why = left_out.get(name, f"it does not take {type(statement).__name__}s")
             raise ModelError(f"{name} cannot be used: {why.rstrip('.')}.")
         methods, left_out = {_METHODS[word]: methods[_METHODS[word]] for word in wanted}, {}
@@ -195,6 +196,11 @@ def _from_file(path: str, name: str) -> tuple[Any, Any]:
         statements = [k for k, v in found.items() if isinstance(v, octl.Problem | octl.MDP)]
         raise ModelError(f"In {path}: {unknown(name, 'problem called', statements)}")
     return statement, found["grid"] if isinstance(found.get("grid"), octl.Grid) else None
+
+
+def _is_mdp(statement: Any) -> bool:
+    """By its features, since naming the class would import Numba."""
+    return octl.Feature.MDP in getattr(statement, "features", ())
 
 
 def _check_folder(output: str | None) -> None:

@@ -34,7 +34,7 @@ def outcomes(
     the iterator cancels the tasks not yet started. A Dask client will do for `executor`.
     """
     if executor is None:
-        with _one_blas_thread():
+        with one_blas_thread():
             yield from (_attempt(function, i, item) for i, item in enumerate(items))
         return
     import cloudpickle
@@ -67,13 +67,16 @@ def _remote(payload: bytes, token: str) -> bytes:
     import cloudpickle
 
     task = cloudpickle.loads(payload)
-    with using_threads(1), _one_blas_thread():
+    with using_threads(1), one_blas_thread():
         return cloudpickle.dumps(_attempt(*task))
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so the first thread in sets it and the last lifts it."""
+def one_blas_thread() -> Iterator[None]:
+    """For small matrices, where more threads are slower and would round differently.
+
+    The limit is the whole process's, so the first thread in sets it and the last lifts it.
+    """
     from threadpoolctl import threadpool_limits
 
     global _holders

@@ -1,11 +1,11 @@
 """Which methods can solve a statement, and which are worth comparing on it."""
 
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
-from octl import collocation, feedback, hjb, learn, mdp
-from octl.bridge import Bridge
+from octl import bridge, collocation, feedback, hjb, learn, mdp
 from octl.core.errors import Error, listing
 from octl.core.features import Feature
 from octl.core.grid import Grid
@@ -15,7 +15,8 @@ from octl.core.problem import Problem
 # Nodes on each axis, by the number of states, that solve in seconds.
 _NODES = {1: 401, 2: 121, 3: 45, 4: 21}
 _BASES = "Planner", "Learner"
-Choice = tuple[dict[str, Method], dict[str, str]]
+# Methods are made only when wanted, since some import slow libraries.
+Makers = dict[str, Callable[[], Method]]
 
 
 def every_method() -> dict[str, type[Method]]:
@@ -32,7 +33,7 @@ def every_method() -> dict[str, type[Method]]:
             kind = getattr(room, name)
             if isinstance(kind, type) and issubclass(kind, Method) and name not in _BASES:
                 found[prefix + name] = kind
-    return found | {"Bridge": Bridge}
+    return found | {"Bridge": bridge.Bridge}
 
 
 def able(statement: Any) -> list[str]:
@@ -51,11 +52,14 @@ def default_grid(problem: Problem) -> Grid:
     return Grid(states, 2).resized(_NODES[states.size] - states.periodic)
 
 
-def choose(statement: Any, grid: Grid | None) -> Choice:
-    """A sensible set of methods by name, and for those left out, the reason."""
-    chosen, left_out = (
+def choose(
+    statement: Any, grid: Grid | None, only: Container[str] | None = None
+) -> tuple[dict[str, Method], dict[str, str]]:
+    """A sensible set of methods by name, or `only` some; and for those left out, the reason."""
+    makers, left_out = (
         _for_problem(statement, grid) if isinstance(statement, Problem) else _for_mdp(statement)
     )
+    chosen = {name: make() for name, make in makers.items() if only is None or name in only}
     for name, method in list(chosen.items()):
         try:
             method.check(statement)
@@ -65,33 +69,33 @@ def choose(statement: Any, grid: Grid | None) -> Choice:
     return chosen, left_out
 
 
-def _for_problem(problem: Problem, grid: Grid | None) -> Choice:
-    chosen: dict[str, Method] = {}
+def _for_problem(problem: Problem, grid: Grid | None) -> tuple[Makers, dict[str, str]]:
+    chosen: Makers = {}
     left_out = {}
     try:
-        grid = grid or default_grid(problem)
+        nodes = grid or default_grid(problem)
     except Error as error:
         left_out = dict.fromkeys(("HJB", "value iteration", "model-based RL"), str(error))
     else:
-        chosen["HJB"] = hjb.HJB(grid)
-        chosen["value iteration"] = Bridge(grid, mdp.ValueIteration())
-        chosen["model-based RL"] = learn.ModelBased(grid, steps=1000)
-    chosen["collocation"] = collocation.Collocation()
+        chosen["HJB"] = lambda: hjb.HJB(nodes)
+        chosen["value iteration"] = lambda: bridge.Bridge(nodes, mdp.ValueIteration())
+        chosen["model-based RL"] = lambda: learn.ModelBased(nodes, steps=1000)
+    chosen["collocation"] = collocation.Collocation
     if Feature.INFINITE_HORIZON in problem.features:
-        chosen["LQR"] = feedback.LQR()
+        chosen["LQR"] = lambda: feedback.LQR()
     else:
         left_out["LQR"] = "it suits holding an equilibrium for an infinite horizon"
     left_out["ILQR and MPC"] = "they need a time step of your choosing"
     return chosen, left_out
 
 
-def _for_mdp(process: mdp.MDP) -> Choice:
+def _for_mdp(process: "mdp.MDP") -> tuple[Makers, dict[str, str]]:
     steps = min(max(100_000, 500 * process.n_states * process.n_actions), 10_000_000)
-    chosen: dict[str, Method] = {
-        "value iteration": mdp.ValueIteration(),
-        "policy iteration": mdp.PolicyIteration(),
-        "Q-learning": learn.QLearning(steps=steps),
+    chosen: Makers = {
+        "value iteration": mdp.ValueIteration,
+        "policy iteration": mdp.PolicyIteration,
+        "Q-learning": lambda: learn.QLearning(steps=steps),
     }
     if process.n_states > 500:
         return chosen, {"posterior sampling": "its model of more than 500 states would be slow"}
-    return chosen | {"posterior sampling": learn.PosteriorSampling(steps=steps // 5)}, {}
+    return chosen | {"posterior sampling": lambda: learn.PosteriorSampling(steps=steps // 5)}, {}

@@ -17,6 +17,7 @@ from octl.learn.approximate.watch import LearnedFunction, Watch
 from octl.learn.explorer import STATIONARY, Explorer, schedule
 from octl.learn.history import checkpoint_times
 from octl.learn.log import Log
+from octl.native.executors import one_blas_thread
 
 # States enough that every action has been tried among them.
 _LEAF = 256
@@ -56,6 +57,7 @@ class FittedQ(Explorer):
         super().check(statement)
         self.require_an_end(statement)
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         watch, fit, log, batches = Watch(self, arena.span), None, arena.log, []

@@ -20,6 +20,7 @@ from octl.learn.history import History
 from octl.learn.tabular.lookup import Numbers
 from octl.mdp.model import MDP
 from octl.mdp.parts import backup, greedy, q_values
+from octl.native.executors import one_blas_thread
 
 # Iteration ends once a fit moves V by this share of its spread.
 _SETTLED = 3e-3
@@ -62,6 +63,7 @@ class FittedValueIteration(Explorer):
         )
         self._set(tol=None if self.tol is None else positive("tol", self.tol))
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         rng = np.random.default_rng(self.rng)
         return (self._on_mdp if isinstance(statement, MDP) else self._on_problem)(statement, rng)

@@ -16,6 +16,7 @@ from octl.learn.approximate.network import Network
 from octl.learn.approximate.watch import LearnedFunction
 from octl.learn.explorer import SAMPLED, Explorer
 from octl.learn.history import Checkpoint, checkpoint_times
+from octl.native.executors import one_blas_thread
 
 # How far each advantage looks ahead before it trusts the baseline.
 _TRACE_DECAY = 0.95
@@ -32,6 +33,7 @@ class _Search(Explorer):
         super().__post_init__()
         self._set(hidden=whole("hidden", self.hidden, 0))
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng), fenced=False)
         network, checkpoints = Network(arena, self.features, self.hidden, self.actions), []

@@ -16,6 +16,7 @@ from octl.learn.approximate.fits import LinearFit
 from octl.learn.approximate.watch import LearnedFunction, Watch
 from octl.learn.explorer import STATIONARY, Explorer, level_for, schedule
 from octl.learn.history import checkpoint_times
+from octl.native.executors import one_blas_thread
 
 
 class _SemiGradient(Explorer):
@@ -105,6 +106,7 @@ class SemiGradientSarsa(_SemiGradient):
         super().check(statement)
         self.require_an_end(statement)
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         traces, (first, last) = _Traces(self, arena, len(arena.choices)), schedule(self.epsilon)
@@ -149,6 +151,7 @@ class TD(_SemiGradient):
         if self.behaviour is not None and self.trace_decay:
             raise ModelError("Learning from another `behaviour` needs trace_decay=0.")
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         actor, traces = Actor(arena, self.policy, self.behaviour), _Traces(self, arena, 1)
@@ -186,6 +189,7 @@ class LSTD(Explorer):
         if self.ridge is not None:
             self._set(ridge=positive("ridge", self.ridge, zero=True))
 
+    @one_blas_thread()
     def run(self, statement: Any) -> LearnedFunction:
         arena = Arena(statement, self, np.random.default_rng(self.rng))
         fit, watch = LinearFit(arena.basis(self.features, Tiles()), 1), Watch(self, arena.span)

@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from octl.core.errors import SolveError
 from octl.core.grid import Grid
@@ -18,6 +17,7 @@ from octl.learn.model_based.solution import ModelBasedSolution, Transitions
 from octl.learn.model_based.statement import identified
 from octl.learn.model_based.world import World
 from octl.learn.source import Source, Transition
+from octl.native.executors import one_blas_thread
 
 if TYPE_CHECKING:
     from octl.learn.model_based.method import ModelBased
@@ -52,8 +52,7 @@ class Training:
         settings, source, steps = self.settings, self.source, self.settings.steps
         world, policy, eagerness = None, None, 0.0
         checkpoints: list[Checkpoint] = []
-        # The matrices are small, and the result must not depend on the number of threads.
-        with threadpool_limits(1, "blas"), progress("ModelBased", total=steps) as bar:
+        with one_blas_thread(), progress("ModelBased", total=steps) as bar:
             while True:
                 self._gather(policy, eagerness, world)
                 bar.update(source.samples - bar.n)
