@@ -5,6 +5,7 @@ import importlib
 import math
 import re
 import sys
+import textwrap
 from dataclasses import replace
 from statistics import geometric_mean
 
@@ -80,17 +81,20 @@ def draw(finished, threads):
     import matplotlib.pyplot as plt
 
     rows = math.ceil(len(finished) / 5)
-    figure, panels = plt.subplots(rows, 5, figsize=(15, 2.3 * rows), layout="constrained")
+    figure, panels = plt.subplots(rows, 5, figsize=(15, 2.7 * rows), layout="constrained")
     for ax, (race, results) in zip(panels.flat, finished, strict=False):
         for k, (entry, result) in enumerate(zip(race.entries, results[threads], strict=True)):
             if "error" in result:
                 point = result[race.clocks[k > 0]], max(result["error"], 1e-16)
                 ax.loglog(*point, "o" if k else "*", markersize=6 if k else 12, label=entry.name)
-        ax.set_title(race.name, fontsize=8)
+        # Whole decades, so that a small gap looks small.
+        for limits, set_limits in ((ax.get_xlim(), ax.set_xlim), (ax.get_ylim(), ax.set_ylim)):
+            low, high = map(math.log10, limits)
+            set_limits(10 ** math.floor(low - 0.1), 10 ** math.ceil(high + 0.1))
+        ax.set_title(textwrap.fill(race.name, 36), fontsize=8)
         ax.tick_params(which="both", labelsize=6)
         ax.tick_params(which="minor", labelbottom=False, labelleft=False)
-        ax.margins(0.3)
-        ax.legend(fontsize=6)
+        ax.legend(fontsize=6, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)
     for unused in panels.flat[len(finished) :]:
         unused.remove()
     figure.supxlabel("seconds")
