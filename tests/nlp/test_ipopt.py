@@ -47,8 +47,9 @@ def test_a_program_that_cannot_start_takes_no_steps():
 
 
 LONG_SOLVE = """
-import casadi as ca, numpy as np
+import signal, casadi as ca, numpy as np
 from octl.nlp import Program
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 x = ca.MX.sym("x", 5000)
 f = ca.sumsqr(1 - x[:-1]) + 100 * ca.sumsqr(x[1:] - x[:-1] ** 2)
 program = Program(x, f, ca.MX(0, 1), max_iterations=10**6)
