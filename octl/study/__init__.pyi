@@ -1,5 +1,5 @@
 from .comparison import compare as compare
-from .convergence import convergence as convergence
+from .orders import convergence as convergence
 from .report import Report as Report
 from .rows import Row as Row
 from .sweeps import Failure as Failure

@@ -1,5 +1,8 @@
+import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -61,3 +64,11 @@ def test_a_slip_in_a_call_gets_advice(mistake, advice):
 def test_a_type_error_in_the_users_own_policy_is_left_alone():
     with pytest.raises(TypeError, match="has no len"):
         octl.simulate(HOLD, lambda x: len(3), initial=[0, 0])
+
+
+def test_no_module_hides_a_public_function():
+    # Importing a module sets it on its package, over any name that would load lazily.
+    for room in (octl, *(getattr(octl, name) for name in octl.__all__)):
+        if hasattr(room, "__path__") and (stub := Path(room.__path__[0], "__init__.pyi")).exists():
+            named = set(re.findall(r"^from \.\w.* as (\w+)$", stub.read_text(), re.MULTILINE))
+            assert not named & {module.name for module in pkgutil.iter_modules(room.__path__)}
